@@ -1,0 +1,34 @@
+//! Arguments in, rendered results out. Each command has a file; the work is done further down.
+
+mod output;
+mod table;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+/// Run more VMs on a Linux host.
+#[derive(Parser)]
+#[command(name = "overbook", version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// Log every step to stderr
+    #[arg(short, long, global = true, help_heading = "Global options")]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    output::start_logging(cli.verbose);
+    run(cli.command).unwrap_or_else(|error| output::fail(&error))
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {}
+}

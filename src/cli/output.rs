@@ -1,0 +1,79 @@
+//! Results go to stdout; errors and logs go to stderr.
+
+use std::fmt::{self, Display};
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde::Serialize;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+
+/// Bad usage that only shows after parsing. It exits with 2, as clap's own errors do.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);
+
+/// Whoever read stdout has gone, as `head` does. That ends the command but is no failure.
+#[derive(Debug, thiserror::Error)]
+#[error("stdout is closed")]
+struct ReaderGone;
+
+/// Writes `text` and a newline to stdout.
+pub fn line(text: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ReaderGone.into()),
+        written => Ok(written?),
+    }
+}
+
+pub fn json(value: &impl Serialize) -> Result<()> {
+    line(serde_json::to_string_pretty(value)?)
+}
+
+/// Reports an error and gives the exit status for it. By convention its first line says what
+/// failed and why, and further lines say what to do.
+pub fn fail(error: &anyhow::Error) -> ExitCode {
+    if error.is::<ReaderGone>() {
+        return ExitCode::SUCCESS;
+    }
+    tracing::error!("{error:#}");
+    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+}
+
+pub fn start_logging(verbose: bool) {
+    tracing_subscriber::fmt()
+        .with_max_level(if verbose { Level::DEBUG } else { Level::INFO })
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .event_format(PlainLog)
+        .init();
+}
+
+/// `warning: what happened`, with any further lines indented.
+struct PlainLog;
+
+impl<S, N> FormatEvent<S, N> for PlainLog
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        let prefix = match *event.metadata().level() {
+            Level::ERROR => "error: ",
+            Level::WARN => "warning: ",
+            Level::INFO => "",
+            _ => "debug: ",
+        };
+        let mut message = String::new();
+        context.format_fields(Writer::new(&mut message), event)?;
+        writeln!(writer, "{prefix}{}", message.replace('\n', "\n  "))
+    }
+}

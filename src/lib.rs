@@ -1,0 +1,15 @@
+//! Run more VMs on a Linux host.
+//!
+//! This crate is the `overbook` program. `docs/architecture.md` says what lives where.
+
+mod cli;
+mod text;
+mod units;
+
+#[allow(unsafe_code)]
+mod linux;
+
+/// Runs the `overbook` command line on this process's arguments.
+pub fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,5 @@
+//! Drives the real program. A file per theme, in one binary, so that it links once.
+
+#![allow(clippy::unwrap_used, clippy::print_stderr)]
+
+mod support;

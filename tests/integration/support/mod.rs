@@ -1,0 +1,42 @@
+//! What the themes share.
+
+pub mod program;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+/// Ends the test early unless this machine has what it needs. Under CI that is a failure.
+macro_rules! require {
+    ($condition:expr, $reason:expr) => {
+        if !$condition {
+            assert!(std::env::var_os("CI").is_none(), "cannot run: {}", $reason);
+            eprintln!("skipped: {}", $reason);
+            return;
+        }
+    };
+}
+pub(crate) use require;
+
+/// Third-party snapshots and tool output, which are not part of this repository.
+pub fn reference_data(path: &str) -> Option<PathBuf> {
+    let root = std::env::var_os("OVERBOOK_TEST_DATA");
+    let found = root.map(|root| Path::new(&root).join(path)).filter(|path| path.exists());
+    if found.is_none() {
+        eprintln!("skipped: OVERBOOK_TEST_DATA does not name a directory that holds {path}");
+    }
+    found
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// Polls until `done`. The limit only guards against a hang: it is no speed target.
+#[track_caller]
+pub fn wait_until(what: &str, limit: Duration, mut done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !done() {
+        assert!(start.elapsed() < limit, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
