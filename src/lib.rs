@@ -2,6 +2,7 @@
 //!
 //! This crate is the `overbook` program. `docs/architecture.md` says what lives where.
 
+mod bench;
 mod cli;
 mod text;
 mod units;

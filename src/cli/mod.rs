@@ -1,5 +1,6 @@
 //! Arguments in, rendered results out. Each command has a file; the work is done further down.
 
+mod bench;
 mod output;
 mod table;
 
@@ -21,7 +22,10 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Run A/B experiments, and report or compare their results
+    Bench(bench::Args),
+}
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
@@ -30,5 +34,7 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<ExitCode> {
-    match command {}
+    match command {
+        Command::Bench(args) => bench::run(args),
+    }
 }

@@ -2,4 +2,6 @@
 
 #![allow(clippy::unwrap_used, clippy::print_stderr)]
 
+mod bench_compare;
+mod bench_report;
 mod support;

@@ -1,0 +1,31 @@
+//! `overbook bench`: A/B experiments.
+
+mod compare;
+mod report;
+mod text;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Write the report for a stored result
+    Report(report::Args),
+    /// Test whether two results, or two files of another tool's output, differ
+    Compare(compare::Args),
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    match args.command {
+        Command::Report(args) => report::run(args),
+        Command::Compare(args) => compare::run(args),
+    }
+}
