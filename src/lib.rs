@@ -4,6 +4,7 @@
 
 mod bench;
 mod cli;
+mod load;
 mod text;
 mod units;
 

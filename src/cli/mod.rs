@@ -1,6 +1,7 @@
 //! Arguments in, rendered results out. Each command has a file; the work is done further down.
 
 mod bench;
+mod load;
 mod output;
 mod table;
 
@@ -25,6 +26,8 @@ struct Cli {
 enum Command {
     /// Run A/B experiments, and report or compare their results
     Bench(bench::Args),
+    /// Run one of the built-in workloads
+    Load(load::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -36,5 +39,6 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Bench(args) => bench::run(args),
+        Command::Load(args) => load::run(args),
     }
 }

@@ -4,4 +4,5 @@
 
 mod bench_compare;
 mod bench_report;
+mod microvm;
 mod support;

@@ -1,5 +1,6 @@
 //! What the themes share.
 
+pub mod guest;
 pub mod program;
 
 use std::path::{Path, PathBuf};

@@ -1,0 +1,90 @@
+//! `overbook load microvm`
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::console;
+use crate::load::microvm::spec::{Access, Backing, GuestSpec, Layout};
+use crate::units::{Amount, Bytes, parse_duration, parse_share};
+
+#[derive(clap::Args)]
+#[command(after_help = "Commands on stdin, one a line: speed, verify, hot AMOUNT, duty PERCENT, \
+                        touch FROM% TO%, map, used DURATION, quit.")]
+pub struct Args {
+    /// The guest's name, as in vm:NAME
+    #[arg(long)]
+    name: Option<String>,
+
+    /// Guest RAM, rounded up to 2 MiB
+    #[arg(long, value_name = "SIZE", default_value = "512M")]
+    memory: Bytes,
+
+    /// How much of RAM is filled; the rest is never touched
+    #[arg(long, value_name = "SIZE|PERCENT", default_value = "100%")]
+    fill: Amount,
+
+    /// How much of the filled RAM stays in use
+    #[arg(long, value_name = "SIZE|PERCENT", default_value = "25%")]
+    hot: Amount,
+
+    /// Where the hot pages lie
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    layout: Layout,
+
+    /// How visits are spread over the hot pages
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    access: Access,
+
+    /// Replace the whole hot set, gradually, in this time
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    drift: Option<Duration>,
+
+    /// What backs guest RAM
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    pages: Backing,
+
+    /// How many vCPUs share the work
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    vcpus: usize,
+
+    /// How much of a CPU each vCPU uses; at 0% the guest is idle
+    #[arg(long, value_name = "PERCENT", default_value = "100%", value_parser = parse_share)]
+    duty: f64,
+
+    /// Write to each page that is visited, as well as reading it
+    #[arg(long)]
+    write: bool,
+
+    /// Lock guest RAM in memory
+    #[arg(long)]
+    mlock: bool,
+
+    /// Run the same workload in a plain process
+    #[arg(long)]
+    no_kvm: bool,
+
+    #[command(flatten)]
+    console: console::Options,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let spec = GuestSpec {
+        name: args.name,
+        memory: args.memory,
+        fill: args.fill,
+        hot: args.hot,
+        layout: args.layout,
+        access: args.access,
+        drift: args.drift,
+        pages: args.pages,
+        vcpus: args.vcpus,
+        duty: args.duty,
+        write: args.write,
+        mlock: args.mlock,
+        seed: args.console.seed,
+        kvm: !args.no_kvm,
+    };
+    console::run(spec, &args.console)
+}

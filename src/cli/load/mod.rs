@@ -1,0 +1,30 @@
+//! `overbook load`: a file per workload.
+
+mod chase;
+mod console;
+mod microvm;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    workload: Workload,
+}
+
+#[derive(clap::Subcommand)]
+enum Workload {
+    /// A small KVM guest with a known working set
+    Microvm(microvm::Args),
+    /// Chase pointers through an arena, as multichase does
+    Chase(chase::Args),
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    match args.workload {
+        Workload::Microvm(args) => microvm::run(args),
+        Workload::Chase(args) => chase::run(args),
+    }
+}

@@ -1,0 +1,211 @@
+//! A small real KVM guest whose working set is known, and whose every page can be checked.
+
+mod content;
+mod hot_set;
+#[cfg_attr(not(target_arch = "x86_64"), path = "no_kvm.rs")]
+#[allow(unsafe_code)]
+mod kvm;
+mod mailbox;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod program;
+pub mod protocol;
+pub mod spec;
+mod vcpus;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+
+use self::content::{HUGE_PAGE, PAGE};
+pub use self::kvm::available as kvm_available;
+use self::mailbox::{Mailbox, Task, slot};
+use self::protocol::{Event, Ready, Request, Speed, Verified};
+use self::spec::{Backing, GuestSpec};
+use self::vcpus::Shared;
+use crate::linux::mapping::Mapping;
+use crate::units::Bytes;
+
+/// A guest in this process. Dropping it stops its vCPUs.
+pub struct MicroVm {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+    last_speed: Speed,
+}
+
+impl MicroVm {
+    /// Creates the guest, with its RAM still empty. `on_crash` is called from a vCPU's thread.
+    pub fn new(spec: GuestSpec, on_crash: impl Fn() + Clone + Send + 'static) -> Result<Self> {
+        let ram = Arc::new(map_ram(&spec)?);
+        let mailboxes = Arc::new(Mapping::base_pages(Bytes(Mailbox::SIZE * spec.vcpus as u64))?);
+        let vcpus = if spec.kvm { kvm::create(&ram, &mailboxes, spec.vcpus)? } else { Vec::new() };
+        let mut vcpus = vcpus.into_iter();
+
+        let shared = Arc::new(Shared::new(spec, ram, mailboxes));
+        let mut vm = Self { shared, threads: Vec::new(), last_speed: Speed::default() };
+        for index in 0..vm.shared.spec.vcpus {
+            let (shared, vcpu, on_crash) = (Arc::clone(&vm.shared), vcpus.next(), on_crash.clone());
+            let thread = thread::Builder::new().name(format!("vcpu{index}")).spawn(move || {
+                if let Err(error) = shared.run_vcpu(index, vcpu) {
+                    shared.state().failure = Some(format!("{error:#}"));
+                    shared.halt();
+                    on_crash();
+                }
+            });
+            vm.threads.push(thread.context("cannot start a vCPU thread")?);
+        }
+        Ok(vm)
+    }
+
+    /// A way for another thread to stop the guest. What was under way fails with `Interrupted`.
+    pub fn halter(&self) -> impl Fn() + Send + 'static {
+        let shared = Arc::clone(&self.shared);
+        move || shared.halt()
+    }
+
+    /// Fails with the cause if the guest has crashed, and with `Interrupted` if it was halted.
+    pub fn check_running(&self) -> Result<()> {
+        self.shared.check_running()
+    }
+
+    /// Has the guest fill its RAM, and then sets it going.
+    pub fn boot(&self) -> Result<Ready> {
+        let Shared { spec, ram, .. } = &*self.shared;
+        let began = Instant::now();
+        self.sweep(Task::Fill, 0..self.pages())?;
+        let hot_bytes = self.shared.change(|state| {
+            state.started = Instant::now();
+            state.hot.size()
+        });
+        Ok(Ready {
+            name: spec.name.clone(),
+            pid: std::process::id(),
+            memory_bytes: ram.size(),
+            filled_bytes: spec.filled(),
+            hot_bytes,
+            ram_address: ram.address(),
+            fill_seconds: began.elapsed().as_secs_f64(),
+            kvm: spec.kvm,
+        })
+    }
+
+    pub fn answer(&mut self, request: Request) -> Result<Event> {
+        Ok(match request {
+            Request::Speed => Event::Speed(self.speed()),
+            Request::Verify => Event::Verified(self.verify()?),
+            Request::Hot(amount) => match self.shared.spec.hot_size(amount) {
+                Ok(size) => self.shared.change(|state| {
+                    state.hot.resize(size, state.started.elapsed());
+                    Event::Hot { hot_bytes: state.hot.size() }
+                }),
+                Err(error) => Event::Error { message: error.to_string() },
+            },
+            Request::Duty(duty) => {
+                // Through a pause, so that no burst outlasts the answer to `duty 0%`.
+                self.shared.state().duty = duty;
+                self.while_paused(|| Ok(()))?;
+                Event::Duty { duty_percent: duty * 100.0 }
+            }
+            Request::Touch { from, to } => {
+                let [first, end] = [from, to].map(|at| (self.pages() as f64 * at).round() as u64);
+                self.sweep(Task::Read, first..end)?;
+                Event::Touched { touched_bytes: Bytes((end - first) * PAGE) }
+            }
+            Request::Map => {
+                let (hot, now) = self.shared.change(|state| (state.hot, state.started.elapsed()));
+                let ranges = hot.pages(now).into_iter().map(|run| (run.start, run.end)).collect();
+                Event::Map { page_bytes: Bytes(PAGE), ranges }
+            }
+            Request::Used(window) => Event::Used { used_bytes: self.used_within(window) },
+            Request::Quit => Event::Quit,
+        })
+    }
+
+    pub fn speed(&mut self) -> Speed {
+        let state = self.shared.state();
+        let mut speed = Speed {
+            hops: self.hops(),
+            elapsed_seconds: state.started.elapsed().as_secs_f64(),
+            busy_seconds: state.busy.as_secs_f64(),
+            ..Speed::default()
+        };
+        speed.hops_per_second = speed.since(&self.last_speed);
+        self.last_speed = speed;
+        speed
+    }
+
+    fn used_within(&self, window: Duration) -> Bytes {
+        Bytes(self.shared.pages_used_within(window) * PAGE)
+    }
+
+    fn hops(&self) -> u64 {
+        self.shared.all_mailboxes().map(|mailbox| mailbox.get(slot::HOPS)).sum()
+    }
+
+    fn pages(&self) -> u64 {
+        self.shared.spec.filled().0 / PAGE
+    }
+
+    fn verify(&self) -> Result<Verified> {
+        let Shared { spec, ram, .. } = &*self.shared;
+        self.while_paused(|| {
+            let writes_made = if spec.write { self.hops() } else { 0 };
+            let (mut bad_pages, mut writes_found) = (0, 0);
+            for offset in (0..spec.filled().0).step_by(PAGE as usize) {
+                if offset % HUGE_PAGE == 0 {
+                    self.check_running()?;
+                }
+                match content::writes_if_intact(ram.words(), offset, spec.seed) {
+                    Some(writes) if writes <= writes_made => writes_found += writes,
+                    _ => bad_pages += 1,
+                }
+            }
+            // A page that came back as an older copy of itself shows only in the total.
+            let stale = u64::from(writes_found != writes_made);
+            Ok(Verified { pages: self.pages(), bad_pages: stale.max(bad_pages) })
+        })
+    }
+
+    fn sweep(&self, task: Task, pages: Range<u64>) -> Result<()> {
+        self.while_paused(|| {
+            self.shared.change(|state| state.sweep = (task, pages));
+            self.shared.settle()
+        })
+    }
+
+    fn while_paused<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.shared.state().paused = true;
+        self.shared.settle()?;
+        let result = work();
+        self.shared.change(|state| state.paused = false);
+        result
+    }
+}
+
+impl Drop for MicroVm {
+    fn drop(&mut self) {
+        self.shared.halt();
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn map_ram(spec: &GuestSpec) -> Result<Mapping> {
+    let size = spec.ram();
+    let (mapped, fix) = match spec.pages {
+        Backing::Base => (Mapping::base_pages(size), "Give it less memory."),
+        Backing::Thp => (Mapping::huge_pages(size), "Give it less memory, or use --pages 4k."),
+        Backing::Memfd => (Mapping::memfd(size), "Give it less memory."),
+    };
+    let ram = mapped.map_err(|error| anyhow!("cannot map {size} for the guest: {error}\n{fix}"))?;
+    if spec.mlock {
+        ram.lock().map_err(|error| {
+            anyhow!("cannot lock {size} of guest RAM: {error}\nRun as root, or raise `ulimit -l`.")
+        })?;
+    }
+    Ok(ram)
+}

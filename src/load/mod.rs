@@ -1,0 +1,5 @@
+//! The workloads that the demo, the experiments and the tests run.
+
+pub mod guest;
+pub mod microvm;
+mod shuffle;

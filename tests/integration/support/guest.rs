@@ -1,0 +1,118 @@
+//! A running `overbook load microvm`.
+
+use std::io::{BufRead, BufReader, Write};
+use std::ops::Range;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::program::OVERBOOK;
+
+/// Only guards against a hang.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+/// For `require!`.
+pub fn has_kvm() -> bool {
+    cfg!(target_arch = "x86_64") && std::fs::File::options().write(true).open("/dev/kvm").is_ok()
+}
+
+/// Killed on drop.
+pub struct Guest {
+    child: Child,
+    events: Receiver<Value>,
+    /// The `ready` event.
+    pub ready: Value,
+}
+
+impl Guest {
+    /// Returns once the guest has filled its RAM.
+    #[track_caller]
+    pub fn start(args: &[&str]) -> Self {
+        Self::start_in(&[] as &[&Path], args)
+    }
+
+    /// Joins each cgroup directory first, so that all of the guest's memory is charged there.
+    #[track_caller]
+    pub fn start_in(cgroups: &[impl AsRef<Path>], args: &[&str]) -> Self {
+        let join = r#"while [ "$1" != -- ]; do echo $$ >"$1/cgroup.procs" || exit; shift; done
+                      shift; exec "$@""#;
+        let mut command = Command::new("sh");
+        command.args(["-c", join, "sh"]).args(cgroups.iter().map(AsRef::as_ref));
+        command.args(["--", OVERBOOK, "load", "microvm", "--json"]).args(args);
+        Self::spawn(command)
+    }
+
+    /// For any command that speaks as `load microvm --json` does.
+    #[track_caller]
+    pub fn spawn(mut command: Command) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
+        let (sender, events) = mpsc::channel();
+        std::thread::spawn(move || {
+            let events = lines.map(|line| serde_json::from_str::<Value>(&line).unwrap());
+            events
+                .filter(|event| event["periodic"] != true)
+                .try_for_each(|event| sender.send(event))
+        });
+        let mut guest = Self { child, events, ready: Value::Null };
+        guest.ready = guest.next_event();
+        assert_eq!(guest.ready["event"], "ready");
+        guest
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Sends a command and returns the event that answers it.
+    #[track_caller]
+    pub fn ask(&mut self, command: &str) -> Value {
+        // A guest that has died is reported below, with its status.
+        let _ = writeln!(self.child.stdin.as_mut().unwrap(), "{command}");
+        self.next_event()
+    }
+
+    #[track_caller]
+    pub fn hops(&mut self) -> u64 {
+        self.ask("speed")["hops"].as_u64().unwrap()
+    }
+
+    /// The numbers of the 4 KiB pages that are hot now.
+    #[track_caller]
+    pub fn hot_pages(&mut self) -> Vec<Range<u64>> {
+        serde_json::from_value::<Vec<(u64, u64)>>(self.ask("map")["ranges"].take())
+            .unwrap()
+            .into_iter()
+            .map(|(from, to)| from..to)
+            .collect()
+    }
+
+    #[track_caller]
+    pub fn assert_intact(&mut self) {
+        let verified = self.ask("verify");
+        assert_eq!(verified["bad_pages"], 0, "{verified}");
+    }
+
+    /// Waits for the guest to end, and gives its exit status.
+    pub fn wait(&mut self) -> Option<i32> {
+        self.child.wait().unwrap().code()
+    }
+
+    #[track_caller]
+    fn next_event(&mut self) -> Value {
+        match self.events.recv_timeout(PATIENCE) {
+            Ok(event) => event,
+            Err(error) => panic!("no answer from the guest ({error}): {:?}", self.child.try_wait()),
+        }
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
