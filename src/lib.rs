@@ -4,6 +4,7 @@
 
 mod bench;
 mod cli;
+mod cpu;
 mod load;
 mod text;
 mod units;

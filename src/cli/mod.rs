@@ -3,7 +3,9 @@
 mod bench;
 mod load;
 mod output;
+mod stat;
 mod table;
+mod topology;
 
 use std::process::ExitCode;
 
@@ -28,6 +30,10 @@ enum Command {
     Bench(bench::Args),
     /// Run one of the built-in workloads
     Load(load::Args),
+    /// Show the packing levels, and where busy threads would go
+    Topology(topology::Args),
+    /// Show CPU use in lparstat's columns, on any machine
+    Stat(stat::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -40,5 +46,7 @@ fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Bench(args) => bench::run(args),
         Command::Load(args) => load::run(args),
+        Command::Topology(args) => topology::run(args),
+        Command::Stat(args) => stat::run(args),
     }
 }

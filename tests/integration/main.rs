@@ -5,4 +5,6 @@
 mod bench_compare;
 mod bench_report;
 mod microvm;
+mod stat;
 mod support;
+mod topology;

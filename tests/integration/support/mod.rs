@@ -2,6 +2,7 @@
 
 pub mod guest;
 pub mod program;
+pub mod sysroot;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};

@@ -1,0 +1,119 @@
+//! Where each CPU's time went since boot, from `/proc/stat`.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Sub;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+use super::cpus::Cpu;
+use super::root::{self, Root, naming};
+
+/// Clock ticks. Time in guests is already inside `user` and `nice`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Ticks {
+    pub user: f64,
+    pub nice: f64,
+    pub system: f64,
+    pub idle: f64,
+    pub iowait: f64,
+    pub interrupts: f64,
+    pub steal: f64,
+}
+
+/// Stops at zero: `iowait` can run backwards, and so could `idle` across a hotplug.
+impl Sub for Ticks {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        let since = |field: fn(&Self) -> f64| (field(&self) - field(&earlier)).max(0.0);
+        Self {
+            user: since(|ticks| ticks.user),
+            nice: since(|ticks| ticks.nice),
+            system: since(|ticks| ticks.system),
+            idle: since(|ticks| ticks.idle),
+            iowait: since(|ticks| ticks.iowait),
+            interrupts: since(|ticks| ticks.interrupts),
+            steal: since(|ticks| ticks.steal),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct CpuTimes {
+    pub total: Ticks,
+    /// Online CPUs only.
+    pub each: BTreeMap<Cpu, Ticks>,
+}
+
+impl CpuTimes {
+    pub fn read(root: &Root) -> io::Result<Self> {
+        let path = root.path("/proc/stat");
+        let text = root::read(&path)?;
+        let mut total = None;
+        let mut each = BTreeMap::new();
+        for (cpu, ticks) in text.lines().filter_map(row) {
+            match cpu.parse() {
+                Ok(cpu) => drop(each.insert(Cpu(cpu), ticks)),
+                Err(_) => total = Some(ticks),
+            }
+        }
+        let total = total.ok_or_else(|| naming(&path, io::Error::other("it has no `cpu` line")))?;
+        Ok(Self { total, each })
+    }
+}
+
+fn row(line: &str) -> Option<(&str, Ticks)> {
+    let (cpu, counts) = line.strip_prefix("cpu")?.split_once(' ')?;
+    let mut counts = counts.split_whitespace().map_while(|count| count.parse::<u64>().ok());
+    let mut next = || counts.next().map(|count| count as f64);
+    let ticks = Ticks {
+        user: next()?,
+        nice: next()?,
+        system: next()?,
+        idle: next()?,
+        iowait: next().unwrap_or(0.0),
+        interrupts: next().unwrap_or(0.0) + next().unwrap_or(0.0),
+        steal: next().unwrap_or(0.0),
+    };
+    Some((cpu, ticks))
+}
+
+/// Time since boot, more finely than `/proc/uptime` gives it.
+pub fn uptime() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
+}
+
+/// Time since boot when a snapshot was taken.
+pub fn recorded_uptime(root: &Root) -> Option<Duration> {
+    let seconds = root.read("/proc/uptime").ok()?.split_whitespace().next()?.parse().ok()?;
+    Duration::try_from_secs_f64(seconds).ok()
+}
+
+/// The CPU time that the calling thread has used.
+pub fn this_thread() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// The tightest CPU quota on this process's cgroup and those above it, in CPUs.
+pub fn own_quota(root: &Root) -> Option<f64> {
+    let quota = |dir: &Path| {
+        let v1 = |file| root.read(dir.join(file)).ok();
+        let v2 = root.read(dir.join("cpu.max")).ok();
+        let text =
+            v2.or_else(|| Some(v1("cpu.cfs_quota_us")? + " " + &v1("cpu.cfs_period_us")?))?;
+        // No quota reads as `max` or -1.
+        let (quota, period) = text.split_once(' ')?;
+        Some(quota.parse::<u64>().ok()? as f64 / period.parse::<u64>().ok()? as f64)
+    };
+    let memberships = root.read("/proc/self/cgroup").ok()?;
+    let dirs = memberships.lines().filter_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        let has_cpu = controllers.is_empty() || controllers.split(',').any(|name| name == "cpu");
+        has_cpu.then(|| format!("/sys/fs/cgroup/{controllers}{path}"))
+    });
+    let quotas = |dir: String| Path::new(&dir).ancestors().filter_map(quota).collect::<Vec<_>>();
+    dirs.flat_map(quotas).min_by(f64::total_cmp)
+}
