@@ -2,4 +2,5 @@
 
 pub mod guest;
 pub mod microvm;
+pub mod search;
 mod shuffle;

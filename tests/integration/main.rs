@@ -5,6 +5,7 @@
 mod bench_compare;
 mod bench_report;
 mod microvm;
+mod search;
 mod stat;
 mod support;
 mod topology;

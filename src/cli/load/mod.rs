@@ -3,6 +3,7 @@
 mod chase;
 mod console;
 mod microvm;
+mod search;
 
 use std::process::ExitCode;
 
@@ -20,11 +21,14 @@ enum Workload {
     Microvm(microvm::Args),
     /// Chase pointers through an arena, as multichase does
     Chase(chase::Args),
+    /// Copy and search chunks of memory, as ebizzy does
+    Search(search::Args),
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     match args.workload {
         Workload::Microvm(args) => microvm::run(args),
         Workload::Chase(args) => chase::run(args),
+        Workload::Search(args) => search::run(args),
     }
 }
