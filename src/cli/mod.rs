@@ -2,10 +2,12 @@
 
 mod bench;
 mod load;
+mod options;
 mod output;
 mod stat;
 mod table;
 mod topology;
+mod undo;
 
 use std::process::ExitCode;
 
@@ -26,6 +28,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Put back whatever a killed overbook had changed
+    Undo(undo::Args),
+
     /// Run A/B experiments, and report or compare their results
     Bench(bench::Args),
     /// Run one of the built-in workloads
@@ -44,6 +49,8 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
+        Command::Undo(args) => undo::run(args),
+
         Command::Bench(args) => bench::run(args),
         Command::Load(args) => load::run(args),
         Command::Topology(args) => topology::run(args),

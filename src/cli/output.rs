@@ -43,6 +43,11 @@ pub fn fail(error: &anyhow::Error) -> ExitCode {
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }
 
+/// Reports the failures of a command that served its other targets all the same.
+pub fn fail_each(errors: &[anyhow::Error]) -> ExitCode {
+    errors.iter().map(fail).fold(ExitCode::SUCCESS, |_, status| status)
+}
+
 pub fn start_logging(verbose: bool) {
     tracing_subscriber::fmt()
         .with_max_level(if verbose { Level::DEBUG } else { Level::INFO })

@@ -1,10 +1,22 @@
 //! Every syscall and kernel file. Readers return what the kernel said; callers interpret it.
 
+pub mod cgroup;
 pub mod child;
 pub mod cpu_layout;
 pub mod cpu_time;
 pub mod cpus;
+pub mod interrupt;
+pub mod journal;
 pub mod lparcfg;
 pub mod mapping;
+pub mod maps;
+pub mod memcg;
+pub mod meminfo;
+pub mod numa;
+pub mod process;
 pub mod root;
+pub mod scratch;
 pub mod signals;
+pub mod swap;
+pub mod uevent;
+pub mod undo;

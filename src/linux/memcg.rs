@@ -1,0 +1,190 @@
+//! The memory controller's files, under one set of names for v1 and v2.
+
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use super::cgroup::{Cgroup, Hierarchy, Version};
+use super::interrupt;
+use super::process::Process;
+use super::root::{self, Root, field};
+use crate::units::Bytes;
+
+/// A cgroup that has the memory controller.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Memcg(Cgroup);
+
+/// From `memory.stat`, children included.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemoryStat {
+    /// Mapped anonymous memory, and shared memory.
+    pub anon: Bytes,
+    /// Page cache other than shared memory.
+    pub file: Bytes,
+    /// Pages that have a copy in swap and still take up memory, mapped or not.
+    pub swap_cached: Bytes,
+    pub major_faults: u64,
+    pub anon_refaults: u64,
+}
+
+/// A limit above some cgroup, and what is left under it.
+#[derive(Clone, Debug)]
+pub struct Headroom {
+    pub cgroup: Cgroup,
+    pub limit: Bytes,
+    pub free: Bytes,
+}
+
+impl Memcg {
+    pub fn new(cgroup: Cgroup) -> Option<Self> {
+        cgroup.has("memory.stat").then_some(Self(cgroup))
+    }
+
+    /// The cgroup that the process's memory is charged to. libvirt puts QEMU in a threaded child
+    /// of that one.
+    pub fn of(process: &Process) -> io::Result<Option<Self>> {
+        let Some(tree) = Hierarchy::with("memory") else { return Ok(None) };
+        Ok(tree.cgroup_of(process)?.lineage().find_map(Self::new))
+    }
+
+    pub fn cgroup(&self) -> &Cgroup {
+        &self.0
+    }
+
+    fn by_version<'a>(&self, v1: &'a str, v2: &'a str) -> &'a str {
+        match self.0.version() {
+            Version::V1 => v1,
+            Version::V2 => v2,
+        }
+    }
+
+    fn size(&self, file: &str) -> io::Result<Bytes> {
+        // v1 spells "no limit" as the largest signed multiple of the page size.
+        let size = self.0.read(file)?.parse().ok().filter(|size| *size < 1 << 62);
+        Ok(size.map_or(Bytes::MAX, Bytes))
+    }
+
+    pub fn charge(&self) -> io::Result<Bytes> {
+        self.size(self.by_version("memory.usage_in_bytes", "memory.current"))
+    }
+
+    pub fn stat(&self) -> io::Result<MemoryStat> {
+        let text = self.0.read("memory.stat")?;
+        let prefix = self.by_version("total_", "");
+        let get = |key: &str| field(&text, &format!("{prefix}{key}")).unwrap_or(0);
+        let shmem = Bytes(get("shmem"));
+        Ok(MemoryStat {
+            anon: Bytes(get(self.by_version("rss", "anon"))) + shmem,
+            file: Bytes(get(self.by_version("cache", "file"))) - shmem,
+            swap_cached: Bytes(get("swapcached")),
+            major_faults: get("pgmajfault"),
+            anon_refaults: get("workingset_refault_anon"),
+        })
+    }
+
+    /// Total time that some task waited for memory. Only v2 has it.
+    pub fn stalled(&self) -> Option<Duration> {
+        stall_total(&self.0.read("memory.pressure").ok()?)
+    }
+
+    /// What the admin protected here or below. The kernel does not hold this against a reclaim
+    /// that is aimed at the cgroup itself.
+    pub fn protected(&self) -> Bytes {
+        let of = |cgroup: Cgroup| {
+            let memcg = Self(cgroup);
+            let files = ["memory.min", "memory.low", "memory.soft_limit_in_bytes"];
+            let set = files.into_iter().filter_map(|file| {
+                let size = memcg.size(file).ok()?;
+                // An unlimited soft limit is v1's default, whereas "max" in v2 protects all.
+                (memcg.0.version() == Version::V2 || size != Bytes::MAX).then_some(size)
+            });
+            set.max().unwrap_or_default()
+        };
+        self.0.subtree().into_iter().map(of).max().unwrap_or_default()
+    }
+
+    /// Each limit at or above this cgroup. Page cache counts as free, as in `MemAvailable`.
+    pub fn headrooms(&self) -> Vec<Headroom> {
+        let headroom = |memcg: Self| {
+            let files: &[&str] = match memcg.0.version() {
+                Version::V1 => &["memory.limit_in_bytes"],
+                Version::V2 => &["memory.max", "memory.high"],
+            };
+            let limits = files.iter().filter_map(|file| memcg.size(file).ok());
+            let limit = limits.min().filter(|limit| *limit != Bytes::MAX)?;
+            let used = memcg.charge().ok()? - memcg.stat().ok()?.file;
+            Some(Headroom { cgroup: memcg.0, limit, free: limit - used })
+        };
+        self.0.lineage().map(Self).filter_map(headroom).collect()
+    }
+
+    /// The tightest `memory.swap.max` at or above this cgroup, and the swap left under it.
+    pub fn swap_headroom(&self) -> Option<Headroom> {
+        let headroom = |memcg: Self| {
+            let limit = memcg.size("memory.swap.max").ok().filter(|max| *max != Bytes::MAX)?;
+            let free = limit - memcg.size("memory.swap.current").ok()?;
+            Some(Headroom { cgroup: memcg.0, limit, free })
+        };
+        self.0.lineage().map(Self).filter_map(headroom).min_by_key(|headroom| headroom.free)
+    }
+
+    /// Where swappiness is 0 and cannot be overridden, the file that says so.
+    pub fn swappiness_block(&self) -> Option<std::path::PathBuf> {
+        let file = match self.0.version() {
+            Version::V1 => self.0.dir().join("memory.swappiness"),
+            Version::V2 => "/proc/sys/vm/swappiness".into(),
+        };
+        let zero = Root::host().value::<u32>(&file) == Some(0);
+        (zero && !self.takes_swappiness()).then_some(file)
+    }
+
+    /// True from Linux 6.11. A request for no bytes only has its arguments checked.
+    fn takes_swappiness(&self) -> bool {
+        self.0.write("memory.reclaim", "0 swappiness=200").is_ok()
+    }
+
+    /// False on v2 before Linux 5.19.
+    pub fn can_reclaim(&self) -> bool {
+        self.0.has(self.by_version("memory.force_empty", "memory.reclaim"))
+    }
+
+    /// Lets the kernel's LRU reclaim for at most `slice`, and on v2 at most `bytes`. Only the
+    /// charge tells how much went.
+    ///
+    /// The write is always cut short by a signal: v1 would otherwise empty the cgroup, and a
+    /// writer that lingers stalls cgroup removal on the whole host. As it runs in this process,
+    /// SIGKILL ends it too.
+    pub fn reclaim(&self, bytes: Bytes, slice: Duration) -> io::Result<()> {
+        let (file, request) = match self.0.version() {
+            Version::V1 => ("memory.force_empty", "1".to_string()),
+            Version::V2 if self.takes_swappiness() => {
+                ("memory.reclaim", format!("{} swappiness=200", bytes.0))
+            }
+            Version::V2 => ("memory.reclaim", bytes.0.to_string()),
+        };
+        use io::ErrorKind::{Interrupted, WouldBlock};
+        match interrupt::after(slice, || self.0.write(file, &request))? {
+            Err(error) if matches!(error.kind(), Interrupted | WouldBlock) => Ok(()),
+            written => written,
+        }
+    }
+}
+
+/// Whether the process is in a cgroup that is frozen, as by `docker pause`.
+pub fn is_frozen(process: &Process) -> bool {
+    let read =
+        |tree: Option<&'static Hierarchy>, file| tree?.cgroup_of(process).ok()?.read(file).ok();
+    read(Hierarchy::with("freezer"), "freezer.state").is_some_and(|state| state != "THAWED")
+        || read(Hierarchy::unified(), "cgroup.events")
+            .is_some_and(|events| field(&events, "frozen") == Some(1))
+}
+
+/// Total time that some task on the host waited for memory.
+pub fn host_stalled() -> Option<Duration> {
+    stall_total(&root::read(Path::new("/proc/pressure/memory")).ok()?)
+}
+
+fn stall_total(pressure: &str) -> Option<Duration> {
+    let some = pressure.lines().find(|line| line.starts_with("some"))?;
+    some.rsplit_once("total=")?.1.parse().ok().map(Duration::from_micros)
+}

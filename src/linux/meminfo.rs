@@ -1,0 +1,54 @@
+//! The host's memory counters.
+
+use std::io;
+
+use super::root::{Root, field};
+use crate::units::Bytes;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemInfo {
+    pub total: Bytes,
+    /// `MemAvailable`, plus the part of ZFS's cache that can shrink, which that leaves out.
+    pub available: Bytes,
+    pub swap_total: Bytes,
+    pub swap_free: Bytes,
+    /// What zswap's compressed copies occupy.
+    pub zswap: Bytes,
+}
+
+impl MemInfo {
+    pub fn read(root: &Root) -> io::Result<Self> {
+        let text = root.read("/proc/meminfo")?;
+        let size = |key| Bytes::kib(field(&text, key).unwrap_or(0));
+        Ok(Self {
+            total: size("MemTotal"),
+            available: size("MemAvailable") + shrinkable_zfs_cache(root).unwrap_or_default(),
+            swap_total: size("SwapTotal"),
+            swap_free: size("SwapFree"),
+            zswap: size("Zswap"),
+        })
+    }
+
+    pub fn swap_used(&self) -> Bytes {
+        self.swap_total - self.swap_free
+    }
+}
+
+/// The size of ZFS's ARC above its minimum; `None` without ZFS.
+pub fn shrinkable_zfs_cache(root: &Root) -> Option<Bytes> {
+    let stats = root.read("/proc/spl/kstat/zfs/arcstats").ok()?;
+    let value = |name: &str| {
+        let line = stats.lines().find(|line| line.split(' ').next() == Some(name))?;
+        line.rsplit(' ').next()?.parse().ok().map(Bytes)
+    };
+    Some(value("size")? - value("c_min")?)
+}
+
+/// The size of a transparent huge page; `None` on a kernel without them.
+pub fn huge_page_size() -> Option<Bytes> {
+    static SIZE: std::sync::LazyLock<Option<Bytes>> = std::sync::LazyLock::new(|| {
+        let size = Root::host().value("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+        size.filter(|size| *size > 0).map(Bytes)
+    });
+    *SIZE
+}

@@ -1,0 +1,90 @@
+//! NUMA nodes: what each has free, and which of them a process uses.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use super::process::Process;
+use super::root::{Root, field};
+use crate::units::Bytes;
+
+#[derive(Clone, Copy, Debug)]
+pub struct NodeMemory {
+    pub total: Bytes,
+    /// Free memory, page cache and reclaimable slab.
+    pub available: Bytes,
+}
+
+/// The nodes that have memory; none on a kernel without NUMA.
+pub fn memory_nodes(root: &Root) -> BTreeSet<u32> {
+    node_list(&root.read("/sys/devices/system/node/has_memory").unwrap_or_default())
+}
+
+pub fn node_memory(root: &Root, node: u32) -> io::Result<NodeMemory> {
+    let text = root.read(format!("/sys/devices/system/node/node{node}/meminfo"))?;
+    let size = |key| Bytes::kib(field(&text, &format!("Node {node} {key}")).unwrap_or(0));
+    let available = ["MemFree", "Active(file)", "Inactive(file)", "SReclaimable"];
+    Ok(NodeMemory { total: size("MemTotal"), available: available.into_iter().map(size).sum() })
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Placement {
+    /// The nodes that its largest mapping may allocate from, by cpuset and by memory policy.
+    pub allowed: BTreeSet<u32>,
+    /// How much of its memory each node holds.
+    pub resident: BTreeMap<u32, Bytes>,
+}
+
+impl Placement {
+    /// Walks the process's page tables, so call it rarely, and only where there are several nodes.
+    pub fn of(process: &Process) -> io::Result<Self> {
+        Ok(Self::parse(&process.read("status")?, &process.read("numa_maps")?))
+    }
+
+    fn parse(status: &str, numa_maps: &str) -> Self {
+        let cpuset = status.lines().find_map(|line| line.strip_prefix("Mems_allowed_list:"));
+        let mut resident: BTreeMap<u32, Bytes> = BTreeMap::new();
+        let mut largest = (Bytes::ZERO, None);
+        for line in numa_maps.lines() {
+            let page = line.rsplit_once("kernelpagesize_kB=").and_then(|(_, kib)| kib.parse().ok());
+            let on_node = |word: &str| {
+                let (node, pages) = word.strip_prefix('N')?.split_once('=')?;
+                let kib = pages.parse::<u64>().ok()?.saturating_mul(page?);
+                Some((node.parse::<u32>().ok()?, Bytes::kib(kib)))
+            };
+            let mut size = Bytes::ZERO;
+            for (node, bytes) in line.split(' ').filter_map(on_node) {
+                *resident.entry(node).or_default() += bytes;
+                size += bytes;
+            }
+            if size > largest.0 {
+                let policy = line.split(' ').nth(1).filter(|policy| policy.starts_with("bind"));
+                largest = (size, policy.and_then(|policy| policy.split_once(':')));
+            }
+        }
+        let allowed = largest.1.map(|(_, nodes)| nodes).or(cpuset).unwrap_or_default();
+        Self { allowed: node_list(allowed), resident }
+    }
+}
+
+fn node_list(text: &str) -> BTreeSet<u32> {
+    let range = |item: &str| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        Some(u32::from(first.parse::<u16>().ok()?)..=u32::from(last.parse::<u16>().ok()?))
+    };
+    text.trim().split(',').filter_map(range).flatten().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn guest_ram_bound_to_a_node_narrows_the_cpuset() {
+        let maps = "1000 default file=/bin/x mapped=2 N0=2 kernelpagesize_kB=4\n\
+                    9000 bind=static:2-3 anon=768 N2=512 N3=256 kernelpagesize_kB=4";
+        let placement = Placement::parse("Mems_allowed_list:\t0-3", maps);
+        assert_eq!(placement.allowed, [2, 3].into());
+        assert_eq!(placement.resident[&2], Bytes::mib(2));
+        assert_eq!(Placement::parse("Mems_allowed_list:\t0,4", "").allowed, [0, 4].into());
+    }
+}

@@ -1,0 +1,192 @@
+//! From what the user typed to targets, once or again and again.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::vm::holds_vm;
+use super::{Kind, Name, Spec, Target, Vm};
+use crate::linux::cgroup::Cgroup;
+use crate::linux::process::{Pid, Process, Stat, all_pids};
+use crate::linux::uevent::KvmEvents;
+use crate::text::nearest;
+
+/// How often every process is looked at anyway, in case KVM's announcements do not reach us.
+const FULL_SCAN_EVERY: Duration = Duration::from_secs(30);
+/// How often cgroups are listed again, for processes that were moved.
+const RELIST_EVERY: Duration = Duration::from_secs(3);
+
+pub const FIRECRACKER_CAUTION: &str =
+    "Firecracker's diff snapshots can miss pages that are in swap, and even measuring swaps a few";
+
+/// Which targets are wanted. With no specs, that is every VM.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Selection {
+    pub specs: Vec<Spec>,
+    /// Also take Firecracker VMs that were not named one by one.
+    pub firecracker: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Found {
+    pub targets: Vec<Target>,
+    /// Firecracker VMs that were left out.
+    pub passed_over: Vec<Target>,
+    /// An error for each spec that matches nothing.
+    pub missing: Vec<(Spec, anyhow::Error)>,
+}
+
+pub struct Finder {
+    selection: Selection,
+    /// Every VM on the host, under a name that no other has.
+    vms: BTreeMap<Pid, Target>,
+    /// A `pid:` means the process that first had that pid, never a later one.
+    held: BTreeMap<Pid, Option<Arc<Process>>>,
+    /// Cgroups that have held VMs. They never fall back to being targets themselves.
+    vm_groups: HashSet<Cgroup>,
+    events: Option<KvmEvents>,
+    announced: bool,
+    scanned: Option<Instant>,
+    listed: Option<Instant>,
+}
+
+impl Finder {
+    pub fn new(selection: Selection) -> Self {
+        Self {
+            selection,
+            vms: BTreeMap::new(),
+            held: BTreeMap::new(),
+            vm_groups: HashSet::new(),
+            events: KvmEvents::subscribe().ok(),
+            announced: false,
+            scanned: None,
+            listed: None,
+        }
+    }
+
+    /// Looks at the whole host now.
+    pub fn find(&mut self) -> Result<Found> {
+        self.scan()?;
+        Ok(self.select())
+    }
+
+    /// Cheap enough to call every second: `None` means that nothing can have changed.
+    pub fn poll(&mut self) -> Result<Option<Found>> {
+        let older = |time: Option<Instant>, age| time.is_none_or(|time| time.elapsed() >= age);
+        // KVM announces a VM just before its descriptor appears, so look once more afterwards.
+        let announced = self.events.as_ref().is_none_or(KvmEvents::any);
+        let look_again = std::mem::replace(&mut self.announced, announced);
+        if announced || look_again || older(self.scanned, FULL_SCAN_EVERY) {
+            return self.find().map(Some);
+        }
+        Ok(older(self.listed, RELIST_EVERY).then(|| self.select()))
+    }
+
+    fn scan(&mut self) -> Result<()> {
+        self.scanned = Some(Instant::now());
+        self.vms.retain(|&pid, target| holds_vm(pid) && !target.has_exited());
+        let pids = all_pids().context("cannot list processes")?.into_iter();
+        let unknown = pids.filter(|pid| *pid != Pid::own() && !self.vms.contains_key(pid));
+        let arrivals: Vec<Vm> = unknown.filter_map(Vm::open).collect();
+        let mut taken: HashSet<String> = self.vms.values().map(|t| t.name.text().into()).collect();
+        for vm in arrivals {
+            let pid = vm.process.pid();
+            let mut name = vm.name.clone();
+            while !taken.insert(name.text().into()) {
+                name = name.with_suffix(pid);
+            }
+            self.vms.insert(pid, Target { name, kind: Kind::Vm(vm) });
+        }
+        Ok(())
+    }
+
+    fn select(&mut self) -> Found {
+        self.listed = Some(Instant::now());
+        self.vms.retain(|_, target| !target.has_exited());
+        let mut found = Found::default();
+        let (mut named, mut implied) = (Vec::new(), Vec::new());
+        if self.selection.specs.is_empty() {
+            implied.extend(self.vms.values().cloned());
+        }
+        for spec in self.selection.specs.clone() {
+            let resolved = match &spec {
+                Spec::Vm(name) => self.by_name(name).map(|target| named.push(target)),
+                Spec::Pid(pid) => self.by_pid(*pid).map(|target| named.push(target)),
+                Spec::Cgroup(path) => self.by_cgroup(path).map(|targets| implied.extend(targets)),
+            };
+            if let Err(error) = resolved {
+                let error = error.context(format!("cannot find {spec}"));
+                found.missing.push((spec, error));
+            }
+        }
+        let mut seen = HashSet::new();
+        found.targets.extend(named.into_iter().filter(|target| seen.insert(target.id())));
+        for target in implied.into_iter().filter(|target| seen.insert(target.id())) {
+            if target.is_firecracker() && !self.selection.firecracker {
+                found.passed_over.push(target);
+            } else {
+                found.targets.push(target);
+            }
+        }
+        found
+    }
+
+    fn by_name(&self, name: &Name) -> Result<Target> {
+        let answers = |target: &&Target| {
+            target.name.is(name) || target.vm().is_some_and(|vm| vm.name.is(name))
+        };
+        match self.vms.values().filter(answers).collect::<Vec<_>>()[..] {
+            [only] => Ok(only.clone()),
+            [] => {
+                let names: Vec<String> = self.vms.values().map(|t| t.name.to_string()).collect();
+                let hint = nearest(&name.to_string(), names.iter().map(String::as_str))
+                    .map_or(String::new(), |near| format!("Did you mean vm:{near}? "));
+                bail!("no running VM has that name\n{hint}`overbook vms` lists them.")
+            }
+            ref several => {
+                let pids = several.iter().filter_map(|target| target.pid());
+                let pids: Vec<String> = pids.map(|pid| format!("pid:{pid}")).collect();
+                bail!("{} VMs have that name\nChoose among {}.", pids.len(), pids.join(", "))
+            }
+        }
+    }
+
+    fn by_pid(&mut self, pid: Pid) -> Result<Target> {
+        ensure!(pid != Pid::own(), "that is overbook itself");
+        let held = self.held.entry(pid).or_insert_with(|| Process::open(pid).ok().map(Arc::new));
+        let Some((process, stat)) = held.as_ref().and_then(|held| Some((held, held.stat().ok()?)))
+        else {
+            let thread = Stat::of(pid).is_ok() && held.is_none();
+            let cause = if thread { "that is a thread's id" } else { "no such process is running" };
+            bail!("{cause}\n`overbook vms` lists the VMs with their pids.");
+        };
+        ensure!(!stat.kernel_thread, "that is a kernel thread, which has no memory of its own");
+        let plain = || Target { name: Name::new(&stat.comm), kind: Kind::Process(process.clone()) };
+        Ok(self.vms.get(&pid).cloned().unwrap_or_else(plain))
+    }
+
+    fn by_cgroup(&mut self, path: &Path) -> Result<Vec<Target>> {
+        let cgroup = Cgroup::named(path).ok_or_else(|| {
+            anyhow!(
+                "there is no such cgroup\n\
+                 Give a directory under /sys/fs/cgroup, or a path as in /proc/PID/cgroup."
+            )
+        })?;
+        let pids = cgroup.pids()?;
+        let vms: Vec<Target> = pids.iter().filter_map(|pid| self.vms.get(pid).cloned()).collect();
+        if !vms.is_empty() {
+            self.vm_groups.insert(cgroup);
+            return Ok(vms);
+        }
+        ensure!(
+            !cgroup.is_top() && !self.vm_groups.contains(&cgroup),
+            "no VM is running in it\nStart one there, or name another cgroup."
+        );
+        ensure!(!pids.is_empty(), "nothing is running in it\nStart something there first.");
+        let name = Name::new(cgroup.path().as_os_str().as_encoded_bytes());
+        Ok(vec![Target { name, kind: Kind::Cgroup(cgroup) }])
+    }
+}

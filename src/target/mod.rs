@@ -1,0 +1,137 @@
+//! What `overbook` acts on: VMs, plain processes and cgroups.
+
+mod find;
+mod identify;
+mod name;
+mod ownership;
+mod spec;
+mod vm;
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+pub use find::{FIRECRACKER_CAUTION, Finder, Found, Selection};
+pub use identify::Manager;
+pub use name::Name;
+pub use spec::Spec;
+pub use vm::Vm;
+
+use crate::linux::cgroup::Cgroup;
+use crate::linux::maps::{self, Mapping};
+use crate::linux::process::{Pid, Process};
+use crate::units::Bytes;
+
+#[derive(Clone, Debug)]
+pub struct Target {
+    /// No two VMs have the same: a namesake gets `#PID` appended.
+    pub name: Name,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Debug)]
+pub enum Kind {
+    Vm(Vm),
+    Process(Arc<Process>),
+    /// A cgroup with no VM below it.
+    Cgroup(Cgroup),
+}
+
+/// Stays the same for a target's life, and is never another's.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum TargetId {
+    Process { pid: Pid, started: u64, is_vm: bool },
+    Cgroup(Cgroup),
+}
+
+/// One process's part of a target's memory.
+#[derive(Clone, Debug)]
+pub struct AddressSpace {
+    pub process: Arc<Process>,
+    /// In address order.
+    pub mappings: Vec<Mapping>,
+}
+
+impl Target {
+    pub fn id(&self) -> TargetId {
+        let of = |process: &Process, is_vm| TargetId::Process {
+            pid: process.pid(),
+            started: process.started(),
+            is_vm,
+        };
+        match &self.kind {
+            Kind::Vm(vm) => of(&vm.process, true),
+            Kind::Process(process) => of(process, false),
+            Kind::Cgroup(cgroup) => TargetId::Cgroup(cgroup.clone()),
+        }
+    }
+
+    pub fn vm(&self) -> Option<&Vm> {
+        match &self.kind {
+            Kind::Vm(vm) => Some(vm),
+            _ => None,
+        }
+    }
+
+    pub fn is_firecracker(&self) -> bool {
+        self.vm().is_some_and(|vm| vm.manager == Manager::Firecracker)
+    }
+
+    /// Its one process; a cgroup has none.
+    pub fn process(&self) -> Option<&Arc<Process>> {
+        match &self.kind {
+            Kind::Vm(Vm { process, .. }) | Kind::Process(process) => Some(process),
+            Kind::Cgroup(_) => None,
+        }
+    }
+
+    pub fn pid(&self) -> Option<Pid> {
+        self.process().map(|process| process.pid())
+    }
+
+    pub fn has_exited(&self) -> bool {
+        match &self.kind {
+            Kind::Cgroup(cgroup) => !cgroup.dir().exists(),
+            _ => self.process().is_some_and(|process| process.has_exited()),
+        }
+    }
+
+    pub fn processes(&self) -> io::Result<Vec<Arc<Process>>> {
+        let Kind::Cgroup(cgroup) = &self.kind else {
+            return Ok(self.process().into_iter().cloned().collect());
+        };
+        let others = cgroup.pids()?.into_iter().filter(|pid| *pid != Pid::own());
+        let mut held: Vec<_> = others.filter_map(|pid| Process::open(pid).ok()).collect();
+        // Listed again once held, in case a pid was reused, or became a VM, in between.
+        let members = cgroup.pids()?;
+        held.retain(|p| members.binary_search(&p.pid()).is_ok() && !vm::holds_vm(p.pid()));
+        Ok(held.into_iter().map(Arc::new).collect())
+    }
+
+    /// A VM's guest RAM; for anything else, all memory that only swap could take.
+    pub fn memory(&self) -> io::Result<Vec<AddressSpace>> {
+        if let Kind::Vm(vm) = &self.kind {
+            return Ok(vec![AddressSpace { process: vm.process.clone(), mappings: vm.ram()? }]);
+        }
+        let mut spaces = Vec::new();
+        for process in self.processes()? {
+            match maps::writable_memory(&process, Bytes::ZERO) {
+                Ok(mappings) => spaces.push(AddressSpace { process, mappings }),
+                // A cgroup's members come and go.
+                Err(_) if self.process().is_none() && process.is_gone() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(spaces)
+    }
+}
+
+/// As it would be typed, such as `vm:web-1`.
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.kind {
+            Kind::Vm(_) => write!(f, "vm:{}", self.name),
+            Kind::Process(process) => write!(f, "pid:{}", process.pid()),
+            Kind::Cgroup(_) => write!(f, "cgroup:{}", self.name),
+        }
+    }
+}
