@@ -4,7 +4,9 @@
 
 mod bench_compare;
 mod bench_report;
+mod kv;
 mod microvm;
+mod numbers;
 mod search;
 mod stat;
 mod support;

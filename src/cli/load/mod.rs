@@ -2,7 +2,9 @@
 
 mod chase;
 mod console;
+mod kv;
 mod microvm;
+mod numbers;
 mod search;
 
 use std::process::ExitCode;
@@ -21,6 +23,10 @@ enum Workload {
     Microvm(microvm::Args),
     /// Chase pointers through an arena, as multichase does
     Chase(chase::Args),
+    /// Fill and read a memcached server, checking every value
+    Kv(Box<kv::Args>),
+    /// Write random integers for the Spark job to sort
+    Numbers(numbers::Args),
     /// Copy and search chunks of memory, as ebizzy does
     Search(search::Args),
 }
@@ -29,6 +35,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     match args.workload {
         Workload::Microvm(args) => microvm::run(args),
         Workload::Chase(args) => chase::run(args),
+        Workload::Kv(args) => kv::run(*args),
+        Workload::Numbers(args) => numbers::run(args),
         Workload::Search(args) => search::run(args),
     }
 }

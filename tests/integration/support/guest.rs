@@ -19,6 +19,16 @@ pub fn has_kvm() -> bool {
     cfg!(target_arch = "x86_64") && std::fs::File::options().write(true).open("/dev/kvm").is_ok()
 }
 
+/// A command that joins each cgroup directory and then becomes `program`.
+pub fn command_in(cgroups: &[impl AsRef<Path>], program: &str) -> Command {
+    let join = r#"while [ "$1" != -- ]; do echo $$ >"$1/cgroup.procs" || exit; shift; done
+                  shift; exec "$@""#;
+    let mut command = Command::new("sh");
+    command.args(["-c", join, "sh"]).args(cgroups.iter().map(AsRef::as_ref));
+    command.args(["--", program]);
+    command
+}
+
 /// Killed on drop.
 pub struct Guest {
     child: Child,
@@ -37,11 +47,8 @@ impl Guest {
     /// Joins each cgroup directory first, so that all of the guest's memory is charged there.
     #[track_caller]
     pub fn start_in(cgroups: &[impl AsRef<Path>], args: &[&str]) -> Self {
-        let join = r#"while [ "$1" != -- ]; do echo $$ >"$1/cgroup.procs" || exit; shift; done
-                      shift; exec "$@""#;
-        let mut command = Command::new("sh");
-        command.args(["-c", join, "sh"]).args(cgroups.iter().map(AsRef::as_ref));
-        command.args(["--", OVERBOOK, "load", "microvm", "--json"]).args(args);
+        let mut command = command_in(cgroups, OVERBOOK);
+        command.args(["load", "microvm", "--json"]).args(args);
         Self::spawn(command)
     }
 

@@ -1,6 +1,7 @@
 //! What the themes share.
 
 pub mod guest;
+pub mod memcached;
 pub mod cgroup;
 pub mod program;
 pub mod sysroot;

@@ -1,0 +1,116 @@
+//! One thread's share of a phase.
+
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::connection::Connection;
+use super::data::Values;
+use super::tally::Tally;
+use super::wire::Reply;
+use super::{Phase, Workload};
+use crate::text::printable;
+
+pub struct Client<'a> {
+    workload: &'a Workload,
+    values: &'a Values,
+    phase: Phase,
+    pub tally: Tally,
+    name: Vec<u8>,
+    /// The requests to send, or the value to expect.
+    scratch: Vec<u8>,
+}
+
+/// A connection, and the keys that it waits to hear about.
+struct Lane<'a> {
+    connection: &'a mut Connection,
+    keys: Vec<u64>,
+    sent: Instant,
+}
+
+impl<'a> Client<'a> {
+    pub fn new(workload: &'a Workload, values: &'a Values, phase: Phase) -> Result<Self> {
+        let name = workload.key_prefix.clone().into_bytes();
+        Ok(Self { workload, values, phase, tally: Tally::new()?, name, scratch: Vec::new() })
+    }
+
+    /// Serves its connections in turn, which keeps each busy with no call to ask which is ready.
+    pub fn run(
+        &mut self,
+        connections: &mut [Connection],
+        mut keys: impl Iterator<Item = u64>,
+        finished: impl Fn(Instant) -> bool,
+    ) -> Result<()> {
+        let lane = |connection| Lane { connection, keys: Vec::new(), sent: Instant::now() };
+        let mut lanes: Vec<Lane> = connections.iter_mut().map(lane).collect();
+        loop {
+            for lane in &mut lanes {
+                self.collect(lane)?;
+                if !finished(lane.sent) {
+                    lane.keys.extend(keys.by_ref().take(self.workload.pipeline));
+                    self.send(lane)?;
+                }
+            }
+            if lanes.iter().all(|lane| lane.keys.is_empty()) {
+                return Ok(());
+            }
+        }
+    }
+
+    fn send(&mut self, lane: &mut Lane) -> Result<()> {
+        let Self { workload: Workload { protocol, key_prefix, .. }, values, .. } = *self;
+        self.scratch.clear();
+        for &key in &lane.keys {
+            self.name.truncate(key_prefix.len());
+            self.name.extend_from_slice(itoa::Buffer::new().format(key).as_bytes());
+            if self.phase == Phase::Fill {
+                let value = |out: &mut Vec<u8>| values.append(key, out);
+                protocol.set(&self.name, values.size(), value, &mut self.scratch);
+            } else {
+                protocol.get(&self.name, &mut self.scratch);
+            }
+        }
+        lane.sent = Instant::now();
+        lane.connection.send(&self.scratch, lane.sent)
+    }
+
+    fn collect(&mut self, lane: &mut Lane) -> Result<()> {
+        for key in lane.keys.drain(..) {
+            lane.connection.receive(self.workload.protocol, lane.sent, |reply| {
+                let latency = lane.sent.elapsed();
+                self.judge(key, &reply);
+                self.tally.record(latency)
+            })??;
+        }
+        Ok(())
+    }
+
+    fn judge(&mut self, key: u64, reply: &Reply) {
+        let faults = &mut self.tally.faults;
+        let right = match (reply, self.phase) {
+            (Reply::Refused(reason), _) => {
+                faults.refused += 1;
+                faults
+                    .first_refusal
+                    .get_or_insert_with(|| printable(&reason[..reason.len().min(200)]));
+                return;
+            }
+            (_, Phase::Fill) => *reply == Reply::Stored,
+            (Reply::Missing, _) => {
+                faults.missing += 1;
+                return;
+            }
+            _ => {
+                self.scratch.clear();
+                self.values.append(key, &mut self.scratch);
+                *reply == Reply::Value(&self.scratch)
+            }
+        };
+        if !right {
+            faults.wrong += 1;
+            faults
+                .first_wrong_key
+                .get_or_insert_with(|| format!("{}{key}", self.workload.key_prefix));
+        }
+    }
+}
