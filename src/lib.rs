@@ -6,6 +6,7 @@ mod bench;
 mod cli;
 mod cpu;
 mod load;
+mod qemu;
 mod target;
 mod text;
 mod units;

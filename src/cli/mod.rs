@@ -1,6 +1,7 @@
 //! Arguments in, rendered results out. Each command has a file; the work is done further down.
 
 mod bench;
+mod lab;
 mod load;
 mod options;
 mod output;
@@ -39,6 +40,8 @@ enum Command {
     Topology(topology::Args),
     /// Show CPU use in lparstat's columns, on any machine
     Stat(stat::Args),
+    /// Run a command under another kernel, in QEMU
+    Lab(lab::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -55,5 +58,6 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Load(args) => load::run(args),
         Command::Topology(args) => topology::run(args),
         Command::Stat(args) => stat::run(args),
+        Command::Lab(args) => lab::run(args),
     }
 }

@@ -5,6 +5,7 @@
 mod bench_compare;
 mod bench_report;
 mod kv;
+mod lab;
 mod microvm;
 mod numbers;
 mod search;

@@ -3,6 +3,7 @@
 pub mod guest;
 pub mod memcached;
 pub mod cgroup;
+pub mod lab;
 pub mod program;
 pub mod sysroot;
 
