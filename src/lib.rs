@@ -5,6 +5,7 @@
 mod bench;
 mod cli;
 mod cpu;
+mod daemon;
 mod load;
 mod qemu;
 mod target;

@@ -1,6 +1,7 @@
 //! Packing light load onto few big cores. `docs/packing.md` has the rules and their reasons.
 
 mod demand;
+pub mod pack;
 pub mod plan;
 pub mod policy;
 pub mod topology;

@@ -74,6 +74,12 @@ impl Hierarchy {
         })
     }
 
+    /// Threads of one process can be in different cgroups: libvirt gives each vCPU its own.
+    pub fn cgroup_of_thread(&'static self, tid: Pid) -> Option<Cgroup> {
+        let listing = root::read(Path::new(&format!("/proc/{tid}/task/{tid}/cgroup"))).ok()?;
+        self.open(Path::new(self.path_in(&listing)?))
+    }
+
     fn path_in<'a>(&self, listing: &'a str) -> Option<&'a str> {
         listing.lines().find_map(|line| {
             let (names, path) = line.split_once(':')?.1.split_once(':')?;

@@ -59,6 +59,10 @@ impl Stat {
         Self::parse(&root::read(Path::new(&format!("/proc/{pid}/stat")))?)
     }
 
+    pub fn of_thread(tid: Pid) -> io::Result<Self> {
+        Self::parse(&root::read(Path::new(&format!("/proc/{tid}/task/{tid}/stat")))?)
+    }
+
     fn parse(text: &str) -> io::Result<Self> {
         const PF_EXITING: u64 = 0x4;
         const PF_KTHREAD: u64 = 0x20_0000;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::process::Process;
-use super::{cgroup, root, swap};
+use super::{affinity, cgroup, cpuset, root, swap};
 
 /// Part of the journal's format: variants and fields may be added, never changed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +31,8 @@ pub enum Change {
     Directory {
         path: PathBuf,
     },
+    Affinity(affinity::Narrowed),
+    Cpuset(cpuset::Narrowed),
 }
 
 impl Change {
@@ -46,6 +48,8 @@ impl Change {
             Self::Controller { dir, controller } => disable_controller(dir, controller),
             Self::SwapFile { path } => swap::remove_file(path),
             Self::Directory { path } => fs::remove_dir_all(path),
+            Self::Affinity(narrowed) => narrowed.undo(),
+            Self::Cpuset(narrowed) => narrowed.undo(),
         };
         match undone {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -63,6 +67,8 @@ impl fmt::Display for Change {
             }
             Self::SwapFile { path } => write!(f, "swap file {}", path.display()),
             Self::Directory { path } => write!(f, "directory {}", path.display()),
+            Self::Affinity(narrowed) => write!(f, "CPU affinity of {}", narrowed.family),
+            Self::Cpuset(narrowed) => write!(f, "cpuset of {}", narrowed.dir.display()),
         }
     }
 }

@@ -1,0 +1,286 @@
+//! A target's threads: who set each one's mask, and narrowing those that nobody did.
+//!
+//! The kernel does not say who set a mask. A mask is ours if we gave it, or if it is one of ours
+//! on a thread that was born while we held it. Any other narrow mask is someone else's.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::meter::Meter;
+use crate::cpu::policy::Demand;
+use crate::linux::affinity::{self, Family, Narrowed, Threads, has_exited, stems_from};
+use crate::linux::cpus::CpuSet;
+use crate::linux::journal::{Entry, Journal};
+use crate::linux::process::{Pid, Stat};
+use crate::linux::undo::Change;
+
+#[derive(Clone, Debug, PartialEq)]
+enum Hold {
+    Free,
+    Ours(CpuSet),
+    /// Pinned by someone else, or real-time, which could starve whatever shared its core.
+    Theirs,
+}
+
+struct Thread {
+    started: u64,
+    hold: Hold,
+    /// Its mask when last read or set.
+    mask: CpuSet,
+    /// The mask that it would have if nobody had pinned it.
+    unpinned: CpuSet,
+    /// Only the threads to be packed have one. The others are watched in case they inherit a mask.
+    meter: Option<Meter>,
+}
+
+/// Threads that may use the same CPUs.
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub allowed: CpuSet,
+    /// Pinned threads take up room, but stay where they are.
+    pub pinned: bool,
+    pub demand: Demand,
+}
+
+pub struct Roster {
+    family: Family,
+    threads: BTreeMap<Pid, Thread>,
+    /// Every thread that started before this tick has been seen.
+    surveyed: u64,
+    record: Option<(Narrowed, Entry)>,
+    /// Whether a mask has been set since the last full check.
+    unsettled: bool,
+}
+
+impl Roster {
+    pub fn new(family: Family) -> Self {
+        Self { family, threads: BTreeMap::new(), surveyed: 0, record: None, unsettled: false }
+    }
+
+    /// Takes in the threads that are new, and lets go of those that have left.
+    /// Says whether there were new ones.
+    pub fn survey(&mut self) -> Result<bool> {
+        let now = affinity::ticks_since_boot();
+        // Only a thread with our mask can hand it down. A leader also adopts its siblings' children.
+        let leader = |tid| matches!(self.family, Family::Process { pid, .. } if pid == tid);
+        let is_ours = |tid| self.threads.get(&tid).is_none_or(|t| matches!(t.hold, Hold::Ours(_)));
+        let may_have_forked =
+            |tid| self.record.is_some() && (self.unsettled || leader(tid) || is_ours(tid));
+        let Threads { own, descendants } = self.family.threads(may_have_forked);
+
+        let present: BTreeSet<Pid> = own.iter().chain(&descendants).copied().collect();
+        self.threads.retain(|&tid, thread| {
+            let alive = || thread.meter.as_ref().is_some_and(Meter::is_alive);
+            if !present.contains(&tid) && alive() {
+                let _ = thread.give(tid, None);
+            }
+            present.contains(&tid)
+        });
+        let mut any_new = false;
+        for tid in present {
+            if !self.threads.contains_key(&tid)
+                && let Some(thread) = unless_exited(tid, self.meet(tid))?
+            {
+                self.threads.insert(tid, thread);
+                any_new = true;
+            }
+        }
+        // A thread gets its start time a little before it can be listed.
+        self.surveyed = now.saturating_sub(1);
+        Ok(any_new)
+    }
+
+    fn meet(&self, tid: Pid) -> io::Result<Thread> {
+        let Stat { started, kernel_thread, .. } = Stat::of_thread(tid)?;
+        let (mask, unpinned) = (affinity::get(tid)?, affinity::unpinned(tid)?);
+        let record = self.record.as_ref().filter(|(record, _)| record.covers(tid, started));
+        let mut masks = record.into_iter().flat_map(|(record, _)| &record.masks);
+        let hold = match masks.find(|given| stems_from(&mask, given, &unpinned)) {
+            Some(given) => Hold::Ours(given.clone()),
+            None if mask == unpinned && !kernel_thread && !affinity::is_real_time(tid) => {
+                Hold::Free
+            }
+            None => Hold::Theirs,
+        };
+        Ok(Thread { started, hold, mask, unpinned, meter: None })
+    }
+
+    /// Makes the threads that are `wanted` ones to pack, and frees any other that inherited a mask.
+    pub fn enlist(&mut self, wanted: impl Fn(Pid) -> bool) -> Result<()> {
+        for (&tid, thread) in self.threads.iter_mut().filter(|(_, thread)| thread.meter.is_none()) {
+            if wanted(tid) {
+                let start = |stat: Stat| Meter::start(tid, stat.state == 'R');
+                thread.meter = unless_exited(tid, Stat::of_thread(tid).and_then(start))?;
+            } else {
+                unless_exited(tid, thread.give(tid, None))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Looks for masks that someone else has changed, and trims the record to what is still so.
+    pub fn check(&mut self, journal: Option<&Journal>) -> Result<()> {
+        for (&tid, thread) in &mut self.threads {
+            unless_exited(tid, thread.check(tid))?;
+        }
+        let unsettled = std::mem::take(&mut self.unsettled);
+        let Some((journal, (record, _))) = journal.zip(self.record.as_ref()) else { return Ok(()) };
+        // A thread that was being born during a change may yet turn up with the mask from before.
+        let masks =
+            if unsettled { record.masks.clone() } else { self.masks_held().cloned().collect() };
+        self.write_down(journal, masks, |_| false)
+    }
+
+    pub fn has_pinned_threads(&self) -> bool {
+        self.threads.values().any(|thread| thread.hold == Hold::Theirs)
+    }
+
+    pub fn holds_nothing(&self) -> bool {
+        self.record.is_none()
+    }
+
+    pub fn measure(&mut self, elapsed: Duration) -> Vec<Group> {
+        let mut groups: Vec<Group> = Vec::new();
+        self.threads.retain(|_, thread| {
+            let Some(meter) = &mut thread.meter else { return true };
+            let Some(demand) = meter.read(elapsed) else { return false };
+            let pinned = thread.hold == Hold::Theirs;
+            let allowed = if pinned { &thread.mask } else { &thread.unpinned };
+            match groups
+                .iter_mut()
+                .find(|group| group.pinned == pinned && group.allowed == *allowed)
+            {
+                Some(group) => group.demand += demand,
+                None => groups.push(Group { allowed: allowed.clone(), pinned, demand }),
+            }
+            true
+        });
+        groups
+    }
+
+    /// Gives `cpus` to the threads of the group that may use `allowed`.
+    pub fn place(&mut self, journal: &Journal, allowed: &CpuSet, cpus: &CpuSet) -> Result<()> {
+        let narrow = (cpus != allowed).then_some(cpus);
+        let moves = |thread: &Thread| {
+            let differs = match &thread.hold {
+                Hold::Free => narrow.is_some(),
+                Hold::Ours(given) => narrow != Some(given),
+                Hold::Theirs => false,
+            };
+            differs && thread.meter.is_some() && thread.unpinned == *allowed
+        };
+        if !self.threads.values().any(moves) {
+            return Ok(());
+        }
+        if narrow.is_some() {
+            let mut masks = self.record.as_ref().map(|(r, _)| r.masks.clone()).unwrap_or_default();
+            masks.insert(cpus.clone());
+            self.write_down(journal, masks, moves)?;
+        }
+        self.unsettled = true;
+        for (&tid, thread) in self.threads.iter_mut().filter(|(_, thread)| moves(thread)) {
+            unless_exited(tid, thread.give(tid, narrow))?;
+        }
+        Ok(())
+    }
+
+    fn masks_held(&self) -> impl Iterator<Item = &CpuSet> {
+        self.threads.values().filter_map(|thread| match &thread.hold {
+            Hold::Ours(given) => Some(given),
+            _ => None,
+        })
+    }
+
+    /// Makes the journal cover every thread that is ours or is `about_to_move`, and no thread that
+    /// is someone else's.
+    fn write_down(
+        &mut self,
+        journal: &Journal,
+        masks: BTreeSet<CpuSet>,
+        about_to_move: impl Fn(&Thread) -> bool,
+    ) -> Result<()> {
+        let ours = |thread: &Thread| matches!(thread.hold, Hold::Ours(_)) || about_to_move(thread);
+        let still_true = |record: &Narrowed| {
+            self.threads.iter().all(|(&tid, thread)| match record.covers(tid, thread.started) {
+                true => thread.hold != Hold::Theirs,
+                false => !ours(thread),
+            })
+        };
+        if self.record.as_ref().is_some_and(|(r, _)| r.masks == masks && still_true(r)) {
+            return Ok(());
+        }
+        let threads = self.threads.iter().filter(|(_, thread)| ours(thread));
+        let record = Narrowed {
+            family: self.family.clone(),
+            threads: threads.map(|(&tid, thread)| (tid, thread.started)).collect(),
+            since: self.surveyed,
+            masks,
+        };
+        let entry =
+            (!record.masks.is_empty()).then(|| journal.record(Change::Affinity(record.clone())));
+        let replaced =
+            std::mem::replace(&mut self.record, entry.transpose()?.map(|entry| (record, entry)));
+        if let Some((_, entry)) = replaced {
+            entry.forget();
+        }
+        Ok(())
+    }
+}
+
+impl Thread {
+    /// Brings `hold` up to date with what others have done.
+    fn check(&mut self, tid: Pid) -> io::Result<()> {
+        let mask = affinity::get(tid)?;
+        if self.hold == Hold::Free && mask == self.mask && !affinity::is_real_time(tid) {
+            return Ok(());
+        }
+        self.unpinned = affinity::unpinned(tid)?;
+        self.mask = mask;
+        let real_time = affinity::is_real_time(tid);
+        match &self.hold {
+            Hold::Ours(given) if stems_from(&self.mask, given, &self.unpinned) => {
+                if real_time {
+                    affinity::unpin(tid)?;
+                    (self.hold, self.mask) = (Hold::Theirs, self.unpinned.clone());
+                }
+            }
+            _ if self.mask == self.unpinned && !real_time => self.hold = Hold::Free,
+            _ => self.hold = Hold::Theirs,
+        }
+        Ok(())
+    }
+
+    /// Sets a narrow mask, or with `None` takes ours off, unless someone else has got there first.
+    fn give(&mut self, tid: Pid, cpus: Option<&CpuSet>) -> io::Result<()> {
+        if cpus.is_none() && !matches!(self.hold, Hold::Ours(_)) {
+            return Ok(());
+        }
+        if affinity::get(tid)? != self.mask {
+            self.check(tid)?;
+        }
+        match (&self.hold, cpus) {
+            (Hold::Theirs, _) | (Hold::Free, None) => {}
+            // Its cpuset has changed, and the next decision will know.
+            (_, Some(cpus)) if !cpus.is_subset(&self.unpinned) => {}
+            (_, Some(cpus)) => {
+                affinity::set(tid, cpus)?;
+                (self.hold, self.mask) = (Hold::Ours(cpus.clone()), cpus.clone());
+            }
+            (Hold::Ours(_), None) => {
+                affinity::unpin(tid)?;
+                (self.hold, self.mask) = (Hold::Free, self.unpinned.clone());
+            }
+        }
+        Ok(())
+    }
+}
+
+fn unless_exited<T>(tid: Pid, result: io::Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if has_exited(tid, &error) => Ok(None),
+        result => result.map(Some).with_context(|| format!("thread {tid}")),
+    }
+}

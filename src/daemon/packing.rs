@@ -1,0 +1,145 @@
+//! The packer on a thread of its own, so that widening never waits for memory reclaim.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::cpu::pack::{Homes, Packer, TICK, Verdict};
+use crate::cpu::topology::Fill;
+use crate::linux::journal::Journal;
+use crate::linux::numa::{self, Placement};
+use crate::linux::root::Root;
+use crate::linux::signals::Stop;
+use crate::target::{Target, TargetId};
+use crate::units::Bytes;
+
+const PUBLISH_EVERY: Duration = Duration::from_millis(500);
+const LOCATE_EVERY: Duration = Duration::from_secs(30);
+/// A walk of a large guest's page tables is followed by a rest this many times as long.
+const REST_PER_WALK: u32 = 200;
+/// A node that holds less than this, against the one that holds most, gets none of the target.
+const LEAST_HOME: f64 = 0.1;
+
+#[derive(Default)]
+struct Board {
+    targets: Arc<Vec<Target>>,
+    /// Found, and not yet passed to the packer.
+    homes: Vec<(TargetId, Homes)>,
+    verdicts: HashMap<TargetId, Verdict>,
+}
+
+#[derive(Clone, Default)]
+struct Shared {
+    board: Arc<Mutex<Board>>,
+    ended: Stop,
+}
+
+impl Shared {
+    fn board(&self) -> MutexGuard<'_, Board> {
+        self.board.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Dropping it puts every mask back, and waits for that.
+pub struct Packing {
+    shared: Shared,
+    packer: Option<JoinHandle<()>>,
+}
+
+impl Packing {
+    /// Without a journal this is a dry run. After `stop` the masks are put back at once, however
+    /// long the rest of the daemon takes to end.
+    pub fn start(fill: Fill, journal: Option<Journal>, stop: &Stop) -> Result<Self> {
+        let packer = Packer::new(fill, journal)?;
+        let shared = Shared::default();
+        let named = |name: &str| thread::Builder::new().name(name.into());
+        let (for_packer, for_locator, stop) = (shared.clone(), shared.clone(), stop.clone());
+        let packer = named("pack").spawn(move || pack(packer, &for_packer, &stop))?;
+        let packing = Self { shared, packer: Some(packer) };
+        // Not waited for: it changes nothing, and may be deep in a walk.
+        named("locate").spawn(move || locate(&for_locator))?;
+        Ok(packing)
+    }
+
+    /// A target that is left out gets its CPUs back.
+    pub fn set_targets(&self, targets: Vec<Target>) {
+        self.shared.board().targets = Arc::new(targets);
+    }
+
+    /// The CPUs that the target was last given, and why.
+    pub fn verdict(&self, id: &TargetId) -> Option<Verdict> {
+        self.shared.board().verdicts.get(id).cloned()
+    }
+}
+
+impl Drop for Packing {
+    fn drop(&mut self) {
+        self.shared.ended.request();
+        let _ = self.packer.take().map(JoinHandle::join);
+    }
+}
+
+fn pack(mut packer: Packer, shared: &Shared, stop: &Stop) {
+    let start = Instant::now();
+    let mut listed = Arc::default();
+    let mut published = Duration::ZERO;
+    loop {
+        let now = start.elapsed();
+        let (targets, homes) = {
+            let mut board = shared.board();
+            (Arc::clone(&board.targets), std::mem::take(&mut board.homes))
+        };
+        if !Arc::ptr_eq(&listed, &targets) {
+            packer.set_targets(&targets);
+            listed = targets;
+        }
+        homes.into_iter().for_each(|(id, homes)| packer.set_homes(&id, homes));
+        packer.tick(now);
+        if now >= published + PUBLISH_EVERY {
+            let verdicts = packer.verdicts();
+            (shared.board().verdicts, published) = (verdicts, now);
+        }
+        // However many threads there are to read, this one takes at most half a CPU.
+        let spent = start.elapsed() - now;
+        let rest = TICK.saturating_sub(spent).max(spent.min(TICK));
+        if shared.ended.sleep(rest).is_err() || stop.requested() {
+            return;
+        }
+    }
+}
+
+/// Finds which nodes hold each target's memory. That walks page tables under the target's
+/// `mmap_lock`, which can take seconds, so it is kept off the packer's thread.
+fn locate(shared: &Shared) {
+    let mut due: HashMap<TargetId, Instant> = HashMap::new();
+    while shared.ended.sleep(PUBLISH_EVERY).is_ok() {
+        let targets = Arc::clone(&shared.board().targets);
+        let several_nodes = numa::memory_nodes(&Root::host()).len() > 1;
+        let next = |target: &Target| {
+            let (id, start) = (target.id(), Instant::now());
+            if let Some(&later) = due.get(&id).filter(|due| **due > start) {
+                return (id, later);
+            }
+            let homes = if several_nodes { homes(target) } else { Homes::new() };
+            shared.board().homes.push((id.clone(), homes));
+            (id, start + LOCATE_EVERY.max(start.elapsed() * REST_PER_WALK))
+        };
+        due = targets.iter().map(next).collect();
+    }
+}
+
+fn homes(target: &Target) -> Homes {
+    let mut resident: BTreeMap<u32, Bytes> = BTreeMap::new();
+    let processes = target.processes().unwrap_or_default();
+    for placement in processes.iter().filter_map(|process| Placement::of(process).ok()) {
+        for (node, bytes) in placement.resident {
+            *resident.entry(node).or_default() += bytes;
+        }
+    }
+    let most = resident.values().copied().max().unwrap_or_default();
+    let shares = resident.into_iter().map(|(node, bytes)| (node, bytes.share_of(most)));
+    shares.filter(|(_, share)| *share >= LEAST_HOME).collect()
+}
