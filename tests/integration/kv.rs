@@ -59,6 +59,19 @@ fn a_changed_value_is_caught_and_only_hot_keys_are_read() {
 }
 
 #[test]
+fn progress_goes_to_stderr_and_counts_up_to_the_result() {
+    require!(has_memcached(), "memcached is not installed");
+    let run = kv(&Memcached::start(&[]), "--keys 9 --threads 2 --duration 1s --report-every 50ms")
+        .succeeds();
+    let reports = run.stderr.lines().map(|line| line.parse::<Value>().unwrap());
+    let reads = reports.filter(|report| report["event"] == "speed" && report["phase"] == "read");
+    let mut counts: Vec<u64> = reads.map(|report| report["requests"].as_u64().unwrap()).collect();
+    assert!(counts.last() > Some(&0));
+    counts.push(run.json()["phases"][1]["requests"].as_u64().unwrap());
+    assert!(counts.is_sorted());
+}
+
+#[test]
 fn missing_and_refused_values_fail_the_run() {
     require!(has_memcached(), "memcached is not installed");
     let server = Memcached::start(&[]);

@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::cli::output::{self, Usage};
 use crate::cli::table::{Align, Table};
 use crate::linux::signals::Stop;
-use crate::load::kv::{Access, Outcome, Phase, Protocol, Server, Workload};
+use crate::load::kv::{Access, Outcome, Phase, Progress, Protocol, Server, Workload};
 use crate::units::{Bytes, parse_duration, parse_share};
 
 const DATA: &str = "The data (give every phase the same)";
@@ -36,6 +36,10 @@ pub struct Args {
     /// Do not fail when the server has evicted keys
     #[arg(long)]
     allow_missing: bool,
+
+    /// Report the speed on stderr this often
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    report_every: Option<Duration>,
 
     /// Print JSON, with the whole latency histogram
     #[arg(long)]
@@ -132,6 +136,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         pipeline: args.pipeline,
         wait: args.wait,
         timeout: args.timeout,
+        report_every: args.report_every,
     };
     workload.check().map_err(|error| Usage(error.to_string()))?;
     let stop = Stop::on_signals()?;
@@ -139,7 +144,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut outcomes = Vec::new();
     let ran = args.phases.iter().try_for_each(|&phase| {
         stop.check()?;
-        outcomes.push(workload.run(phase, &stop)?);
+        outcomes.push(workload.run(phase, &stop, |progress| report(progress, args.json))?);
         // A signal is one way to end reading. A fill or a check that it cuts short has failed.
         if phase != Phase::Read {
             stop.check()?;
@@ -156,6 +161,22 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+fn report(progress: &Progress, as_json: bool) {
+    let Progress { phase, requests, elapsed_seconds, ops_per_second } = progress;
+    if as_json {
+        tracing::info!("{}", json!(progress));
+    } else {
+        tracing::info!(
+            "{} {elapsed_seconds:7.1}s {ops_per_second:9.0} ops/s {requests:12} requests",
+            name(*phase)
+        );
+    }
+}
+
+fn name(phase: Phase) -> String {
+    format!("{phase:?}").to_lowercase()
+}
+
 fn table(outcomes: &[Outcome]) -> Table {
     let figures = [
         "requests", "ops/s", "mean ms", "p50", "p99", "p99.9", "max", "missing", "wrong", "refused",
@@ -164,11 +185,7 @@ fn table(outcomes: &[Outcome]) -> Table {
     columns.extend(figures.map(|title| (title, Align::Right)));
     let mut table = Table::new(&columns);
     for Outcome { phase, requests, ops_per_second, latency_ms: ms, faults, .. } in outcomes {
-        let start = [
-            format!("{phase:?}").to_lowercase(),
-            requests.to_string(),
-            format!("{ops_per_second:.0}"),
-        ];
+        let start = [name(*phase), requests.to_string(), format!("{ops_per_second:.0}")];
         let latencies = [ms.mean, ms.p50, ms.p99, ms.p999, ms.max].map(|ms| format!("{ms:.3}"));
         let counts = [faults.missing, faults.wrong, faults.refused].map(|count| count.to_string());
         table.row(start.into_iter().chain(latencies).chain(counts));

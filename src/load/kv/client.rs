@@ -1,5 +1,6 @@
 //! One thread's share of a phase.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -10,6 +11,11 @@ use super::tally::Tally;
 use super::wire::Reply;
 use super::{Phase, Workload};
 use crate::text::printable;
+
+/// The replies that one thread has had. In a cache line of its own, so that counting is free.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Replies(pub AtomicU64);
 
 pub struct Client<'a> {
     workload: &'a Workload,
@@ -40,12 +46,14 @@ impl<'a> Client<'a> {
         connections: &mut [Connection],
         mut keys: impl Iterator<Item = u64>,
         finished: impl Fn(Instant) -> bool,
+        replies: &Replies,
     ) -> Result<()> {
         let lane = |connection| Lane { connection, keys: Vec::new(), sent: Instant::now() };
         let mut lanes: Vec<Lane> = connections.iter_mut().map(lane).collect();
         loop {
             for lane in &mut lanes {
                 self.collect(lane)?;
+                replies.0.store(self.tally.requests(), Relaxed);
                 if !finished(lane.sent) {
                     lane.keys.extend(keys.by_ref().take(self.workload.pipeline));
                     self.send(lane)?;

@@ -6,13 +6,15 @@ mod data;
 mod tally;
 mod wire;
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::time::{ClockId, clock_gettime};
 
-use self::client::Client;
+use self::client::{Client, Replies};
 use self::connection::Connection;
 pub use self::connection::Server;
 pub use self::data::Access;
@@ -62,6 +64,18 @@ pub struct Workload {
     pub pipeline: usize,
     pub wait: Duration,
     pub timeout: Duration,
+    pub report_every: Option<Duration>,
+}
+
+#[derive(Debug, serde::Serialize)]
+#[serde(tag = "event", rename = "speed")]
+pub struct Progress {
+    pub phase: Phase,
+    /// Since the phase began, as is the time.
+    pub requests: u64,
+    pub elapsed_seconds: f64,
+    /// Since the previous report.
+    pub ops_per_second: f64,
 }
 
 impl Workload {
@@ -101,7 +115,12 @@ impl Workload {
     }
 
     /// After `stop`, the outcome covers what was done until then.
-    pub fn run(&self, phase: Phase, stop: &Stop) -> Result<Outcome> {
+    pub fn run(
+        &self,
+        phase: Phase,
+        stop: &Stop,
+        mut report: impl FnMut(&Progress),
+    ) -> Result<Outcome> {
         let open = |_| Connection::open(&self.server, self.wait, self.timeout, stop);
         let mut connections =
             (0..self.threads * self.connections).map(open).collect::<Result<Vec<_>>>()?;
@@ -112,9 +131,10 @@ impl Workload {
         let finished =
             |now| stop.requested() || failed.requested() || end.is_some_and(|end| now >= end);
 
+        let replies: Vec<Replies> = (0..self.threads).map(|_| Replies::default()).collect();
         let work = |thread: usize, connections: &mut [Connection]| {
             let mut client = Client::new(self, &values, phase)?;
-            match client.run(connections, self.keys_of(thread, phase), finished) {
+            match client.run(connections, self.keys_of(thread, phase), finished, &replies[thread]) {
                 Err(error) if !error.is::<Interrupted>() => {
                     failed.request();
                     Err(error.context(format!("cannot use the server at {}", self.server)))
@@ -124,15 +144,31 @@ impl Workload {
         };
         let mut tally = Tally::new()?;
         thread::scope(|scope| {
-            let threads =
-                connections.chunks_mut(self.connections).enumerate().map(|(index, own)| {
-                    let started =
-                        thread::Builder::new().spawn_scoped(scope, move || work(index, own));
-                    started.inspect_err(|_| failed.request()).context("cannot start a thread")
-                });
-            threads.collect::<Result<Vec<_>>>()?.into_iter().try_for_each(|thread| {
-                tally.absorb(thread.join().map_err(|_| anyhow!("a client thread panicked"))??)
-            })
+            let (sender, tallies) = mpsc::channel();
+            for (index, own) in connections.chunks_mut(self.connections).enumerate() {
+                let sender = sender.clone();
+                let started = thread::Builder::new()
+                    .spawn_scoped(scope, move || sender.send(work(index, own)));
+                started.inspect_err(|_| failed.request()).context("cannot start a thread")?;
+            }
+            drop(sender);
+            let period =
+                self.report_every.filter(|period| !period.is_zero()).unwrap_or(Duration::MAX);
+            let mut last = (began, 0);
+            loop {
+                match tallies.recv_timeout(period.saturating_sub(last.0.elapsed())) {
+                    Ok(part) => tally.absorb(part?)?,
+                    Err(RecvTimeoutError::Disconnected) => return anyhow::Ok(()),
+                    Err(RecvTimeoutError::Timeout) => {
+                        let requests = replies.iter().map(|count| count.0.load(Relaxed)).sum();
+                        let ops_per_second =
+                            (requests - last.1) as f64 / last.0.elapsed().as_secs_f64();
+                        let elapsed_seconds = began.elapsed().as_secs_f64();
+                        last = (Instant::now(), requests);
+                        report(&Progress { phase, requests, elapsed_seconds, ops_per_second });
+                    }
+                }
+            }
         })?;
         Ok(tally.outcome(phase, began.elapsed(), cpu_time().saturating_sub(cpu_before)))
     }

@@ -59,6 +59,10 @@ impl Tally {
         Ok(self.latencies.record(latency.as_nanos() as u64)?)
     }
 
+    pub fn requests(&self) -> u64 {
+        self.latencies.len()
+    }
+
     pub fn absorb(&mut self, other: Self) -> anyhow::Result<()> {
         let (faults, more) = (&mut self.faults, other.faults);
         faults.missing += more.missing;
