@@ -7,6 +7,7 @@ mod cli;
 mod cpu;
 mod daemon;
 mod load;
+mod memory;
 mod qemu;
 mod target;
 mod text;
@@ -18,4 +19,12 @@ mod linux;
 /// Runs the `overbook` command line on this process's arguments.
 pub fn main() -> std::process::ExitCode {
     cli::main()
+}
+
+/// For the benchmarks. Nothing here is a stable API.
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::memory::generations::{Generations, Seen, State};
+    pub use crate::units::Pages;
 }
