@@ -76,7 +76,7 @@ impl Finding {
     }
 }
 
-/// Leaves out arms that have not run yet, and minor figures that no run has.
+/// Leaves out arms that have not run yet, and figures that no run of a case has.
 pub fn findings(results: &Results) -> Vec<Finding> {
     let setup = &results.experiment;
     let mut findings = Vec::new();
@@ -86,7 +86,11 @@ pub fn findings(results: &Results) -> Vec<Finding> {
         sets.retain(|set| !set.is_empty());
         let all = setup.figures.iter().map(|figure| Finding::new(case, figure, &sets));
         findings.extend(all.filter(|Finding { figure, arms, .. }| {
-            arms.iter().any(|arm| arm.summary.is_some() || figure.headline && arm.failed_runs > 0)
+            let measured = results
+                .runs
+                .iter()
+                .any(|run| run.case == *case && run.values.contains_key(&figure.name));
+            measured && (figure.headline || arms.iter().any(|arm| arm.summary.is_some()))
         }));
     }
     findings

@@ -3,8 +3,11 @@
 
 pub mod analysis;
 pub mod compare;
+pub mod experiment;
+mod figures;
 mod import;
 pub mod record;
 pub mod report;
+pub mod run;
 pub mod stats;
 pub mod store;

@@ -24,7 +24,7 @@ impl Arch {
         Self::host().is_ok_and(|host| host == self)
     }
 
-    pub(super) fn qemu_program(self) -> &'static str {
+    pub fn qemu_program(self) -> &'static str {
         match self {
             Self::Amd64 => "qemu-system-x86_64",
             Self::Arm64 => "qemu-system-aarch64",
@@ -32,7 +32,7 @@ impl Arch {
         }
     }
 
-    pub(super) fn qemu_package(self) -> &'static str {
+    pub fn qemu_package(self) -> &'static str {
         match self {
             Self::Amd64 => "qemu-system-x86",
             Self::Arm64 => "qemu-system-arm",

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::distinct;
-use crate::bench::analysis::{ArmFinding, Finding};
+use crate::bench::analysis::{ArmFinding, Finding, RunSet};
 use crate::bench::record::{Better, Results, Run, Setup, cell_name};
 use crate::bench::stats::{Change, Verdict};
 use crate::units::show_duration;
@@ -112,10 +112,15 @@ pub fn tldr(results: &Results, findings: &[Finding]) -> Vec<String> {
                 .push(format!("Only {} has run: nothing to compare.", cell_name(case, &only.name)));
         }
         lines.extend((1..arms.len()).filter_map(|at| arm_summary(&headlines, at)));
-        for arm in arms.iter().filter(|arm| arm.failed_runs > 0) {
-            let (name, all) =
-                (cell_name(case, &arm.name), results.runs_of(case, &arm.name).count());
-            lines.push(format!("{name} FAILED in {} of {all} runs.", arm.failed_runs));
+    }
+    let setup = &results.experiment;
+    for (case, arm) in
+        setup.cases.iter().flat_map(|case| setup.arms.iter().map(move |arm| (case, arm)))
+    {
+        let RunSet { runs, failed, .. } = RunSet::of(results, case, &arm.name);
+        if failed > 0 {
+            let (name, all) = (cell_name(case, &arm.name), failed + runs.len());
+            lines.push(format!("{name} FAILED in {failed} of {all} runs."));
         }
     }
     let ways = distinct(results.runs.iter().map(|run| run.way.as_str())).join("; ");

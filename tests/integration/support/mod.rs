@@ -1,9 +1,9 @@
 //! What the themes share.
 
-pub mod guest;
-pub mod memcached;
 pub mod cgroup;
+pub mod guest;
 pub mod lab;
+pub mod memcached;
 pub mod program;
 pub mod sysroot;
 

@@ -1,0 +1,245 @@
+//! An experiment, the user's choices and the host's size, worked out in full before anything starts.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use toml::Spanned;
+
+use super::resolve::{CheckArguments, Resolver};
+use super::scope::Scope;
+use super::trial::Trial;
+use super::{DEFAULT_SCALE, Experiment, Need, file, formula, unknown};
+use crate::bench::figures;
+use crate::bench::record::{Arm, Figure};
+use crate::text::printable;
+use crate::units::{Bytes, parse_share};
+
+pub const MOST_ROUNDS: u32 = 10_000;
+
+/// What the command line changes.
+pub struct Choices<'a> {
+    pub scale: &'a str,
+    pub parameters: &'a [(String, String)],
+    pub rounds: Option<u32>,
+    pub cases: &'a [String],
+    /// `NAME` picks an arm, and `NAME=ARGUMENTS` makes one that runs `overbook run ARGUMENTS`.
+    pub arms: &'a [String],
+    pub check_arguments: CheckArguments<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub struct HostSize {
+    pub cpus: usize,
+    pub memory: Bytes,
+}
+
+pub struct Plan {
+    pub name: String,
+    pub title: String,
+    pub scale: String,
+    pub dir: PathBuf,
+    pub rounds: u32,
+    pub parameters: BTreeMap<String, String>,
+    pub notes: Vec<String>,
+    pub needs: Vec<Need>,
+    pub figures: Vec<Figure>,
+    pub cases: Vec<String>,
+    pub arms: Vec<Arm>,
+    /// Every arm in every case, chosen or not.
+    pub trials: Vec<Trial>,
+}
+
+fn is_chosen(name: &str, optional: bool, named: &[&str]) -> bool {
+    if named.is_empty() { !optional } else { named.contains(&name) }
+}
+
+fn check_name(name: &str) -> Result<()> {
+    let plain = name.chars().all(|c| c.is_alphanumeric() || " -_.+%".contains(c));
+    ensure!(
+        plain && (1..=40).contains(&name.chars().count()),
+        "\"{:.50}\" cannot be a name\nGive name = \"…\" up to 40 letters, digits, spaces or - _ . + %",
+        printable(name)
+    );
+    Ok(())
+}
+
+impl Experiment {
+    pub fn plan(&self, choices: &Choices, host: HostSize) -> Result<Plan> {
+        let file = &self.file;
+        self.check_names("case", &file.cases, |case| &case.name)?;
+        self.check_names("arm", &file.arms, |arm| &arm.name)?;
+        self.check_names("figure", &file.figures, |figure| &figure.name)?;
+        let scaled = self.scaled(choices.scale, host)?;
+        let common = scaled.clone().with_given(choices.parameters)?;
+
+        let added: Vec<_> = choices.arms.iter().filter_map(|arm| arm.split_once('=')).collect();
+        let named_arms: Vec<_> =
+            choices.arms.iter().filter_map(|arm| arm.split('=').next()).collect();
+        let named_cases: Vec<_> = choices.cases.iter().map(String::as_str).collect();
+        let added_arms = self.added_arms(&added)?;
+        let arms: Vec<_> = file.arms.iter().map(Spanned::get_ref).chain(&added_arms).collect();
+        let only_case = [file::Case::default()];
+        let cases = file.cases.iter().map(Spanned::get_ref);
+        let cases: Vec<_> =
+            cases.chain(only_case.iter().filter(|_| file.cases.is_empty())).collect();
+        if arms.is_empty() {
+            return Err(self
+                .source
+                .mistake(0..0, "the experiment has no arms\nAdd [[arms]] with a name."));
+        }
+        check_known("arm", &named_arms, arms.iter().map(|arm| arm.name.as_str()).collect())?;
+        check_known("case", &named_cases, cases.iter().map(|case| case.name.as_str()).collect())?;
+
+        let mut trials = Vec::new();
+        for case in &cases {
+            let in_case = scaled.with(&case.parameters)?.with_given(choices.parameters)?;
+            for arm in &arms {
+                let chosen = is_chosen(&case.name, case.optional, &named_cases)
+                    && is_chosen(&arm.name, arm.optional, &named_arms);
+                let scope = in_case.with(&arm.parameters)?;
+                scope.values()?;
+                let check_arguments = choices.check_arguments;
+                let resolver = Resolver { experiment: self, scope, check_arguments };
+                let mut trial = resolver.trial(&case.name, arm, chosen)?;
+                if let Some((name, arguments)) = added.iter().find(|(name, _)| *name == arm.name) {
+                    let controller = resolver.overbook(&resolver.scope.expand(arguments)?, true);
+                    trial.controller = controller.with_context(|| format!("--arm {name}"))?;
+                }
+                trials.push(trial);
+            }
+        }
+        let rounds = common.whole(&file.rounds, 1, MOST_ROUNDS)?;
+        Ok(Plan {
+            name: self.name.clone(),
+            title: file.title.clone(),
+            scale: choices.scale.into(),
+            dir: self.dir.clone(),
+            rounds: choices.rounds.or(rounds).unwrap_or(5),
+            parameters: common.values()?,
+            notes: file.notes.iter().map(|note| common.text(note)).collect::<Result<_>>()?,
+            needs: file.needs.clone(),
+            figures: self.figures(&common)?,
+            cases: cases.iter().map(|case| case.name.clone()).collect(),
+            arms: arms
+                .iter()
+                .map(|arm| Arm { name: arm.name.clone(), about: arm.about.clone() })
+                .collect(),
+            trials,
+        })
+    }
+
+    fn scaled(&self, scale: &str, host: HostSize) -> Result<Scope<'_>> {
+        let file = &self.file;
+        if let Some((name, at)) = file.parameters.iter().find(|(name, _)| !formula::is_name(name)) {
+            let what = format!(
+                "\"{}\" cannot be a parameter\nUse letters, digits and _.",
+                printable(name)
+            );
+            return Err(self.source.mistake(at.span(), what));
+        }
+        // Coarse, because MemTotal moves from kernel to kernel, and their results are to join.
+        let grain = 1 << host.memory.0.max(1 << 24).ilog2().saturating_sub(4);
+        let memory = format!("{}M", (host.memory.0 / grain * grain) >> 20);
+        let facts = [("host_cpus", host.cpus.to_string()), ("host_memory", memory)];
+        let unscaled = Scope::new(&self.source, &facts, &file.parameters);
+        for changes in file.scales.values() {
+            unscaled.with(changes)?.values()?;
+        }
+        match file.scales.get(scale) {
+            Some(changes) => unscaled.with(changes),
+            None if scale == DEFAULT_SCALE => Ok(unscaled),
+            None => Err(unknown("scale", scale, self.scales())),
+        }
+    }
+
+    fn check_names<T>(
+        &self,
+        kind: &str,
+        all: &[Spanned<T>],
+        name: fn(&T) -> &String,
+    ) -> Result<()> {
+        for (at, each) in all.iter().enumerate() {
+            let own = name(each.get_ref());
+            let repeated = all[..at].iter().any(|earlier| name(earlier.get_ref()) == own);
+            let checked = check_name(own).and_then(|()| {
+                ensure!(!repeated, "there is another {kind} named {own}\nRename one of them.");
+                Ok(())
+            });
+            checked.map_err(|error| self.source.mistake(each.span(), error))?;
+        }
+        Ok(())
+    }
+
+    fn added_arms(&self, added: &[(&str, &str)]) -> Result<Vec<file::Arm>> {
+        let mut taken: Vec<_> = self.arms().into_iter().map(|(name, _)| name).collect();
+        let mut arms = Vec::new();
+        for (name, arguments) in added {
+            check_name(name)?;
+            ensure!(
+                !taken.contains(name),
+                "there is already an arm {name}\nGive yours another name."
+            );
+            taken.push(name);
+            let about = format!("overbook run {arguments}");
+            arms.push(file::Arm { name: name.to_string(), about, ..file::Arm::default() });
+        }
+        Ok(arms)
+    }
+
+    /// The file's own figures, then those that every result shows.
+    fn figures(&self, scope: &Scope) -> Result<Vec<Figure>> {
+        let own = self.file.figures.iter().map(|figure| self.figure(figure, scope));
+        let mut all: Vec<_> = own.collect::<Result<_>>()?;
+        if all.is_empty() {
+            let main = if self.file.script.is_some() { figures::SECONDS } else { figures::HOPS };
+            all.extend(figures::built_in(main));
+        }
+        if !all.iter().any(|figure| figure.headline) {
+            all.iter_mut().take(1).for_each(|first| first.headline = true);
+        }
+        for figure in figures::always_shown() {
+            if !all.iter().any(|own| own.name == figure.name) {
+                all.push(figure);
+            }
+        }
+        Ok(all)
+    }
+
+    fn figure(&self, table: &Spanned<file::Figure>, scope: &Scope) -> Result<Figure> {
+        let own = table.get_ref();
+        let mistake = |what: String| self.source.mistake(table.span(), what);
+        let usual = match figures::built_in(&own.name) {
+            Some(figure) => figure,
+            None if own.pattern.is_some() || own.field.is_some() => {
+                Figure::new(&own.name, &own.name, "", None)
+            }
+            None => {
+                let unknown = unknown("built-in figure", &own.name, figures::names());
+                return Err(mistake(format!(
+                    "{unknown}\nA figure of your own needs a pattern or a field."
+                )));
+            }
+        };
+        let better = scope.choice(&own.better)?.or(usual.better);
+        let tolerance = scope.get(&own.tolerance, parse_share)?;
+        if tolerance.is_some() && better.is_none() {
+            return Err(mistake("a tolerance needs better = \"higher\" or \"lower\"".into()));
+        }
+        Ok(Figure {
+            name: usual.name,
+            label: own.label.clone().unwrap_or(usual.label),
+            unit: own.unit.clone().unwrap_or(usual.unit),
+            better,
+            headline: own.headline,
+            tolerance_percent: tolerance.map(|share| (share * 1e8).round() / 1e6),
+        })
+    }
+}
+
+fn check_known(kind: &str, named: &[&str], known: Vec<&str>) -> Result<()> {
+    match named.iter().find(|name| !known.contains(name)) {
+        Some(name) => Err(unknown(kind, name, known)),
+        None => Ok(()),
+    }
+}

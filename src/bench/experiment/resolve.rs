@@ -1,0 +1,207 @@
+//! From the file's settings to one trial.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use regex_lite::{Regex, RegexBuilder};
+use toml::Spanned;
+
+use super::Experiment;
+use super::file;
+use super::scope::Scope;
+use super::trial::{Arrivals, Chase, Controller, Qemu, Reading, Script, Senpai, Trial, Way, Work};
+use crate::load::guest::GuestSpec;
+use crate::qemu::arch::Arch;
+use crate::qemu::kernel::KernelSpec;
+use crate::qemu::launch::Machine;
+use crate::units::{Bytes, parse_duration, parse_share};
+
+const MOST_GUESTS: u32 = 4096;
+const MOST_VCPUS: u32 = 4096;
+const SMALLEST_MEMORY: Bytes = Bytes::mib(2);
+const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(600);
+
+/// Refuses arguments that `overbook run` would refuse.
+pub type CheckArguments<'a> = &'a dyn Fn(&[String]) -> Result<()>;
+
+pub struct Resolver<'a> {
+    pub experiment: &'a Experiment,
+    pub scope: Scope<'a>,
+    pub check_arguments: CheckArguments<'a>,
+}
+
+fn memory_size(text: &str) -> Result<Bytes> {
+    let size = text.parse()?;
+    ensure!(size >= SMALLEST_MEMORY, "{size} is too little memory\nGive the unit, as in 512M.");
+    Ok(size)
+}
+
+fn some_time(text: &str) -> Result<Duration> {
+    Some(parse_duration(text)?).filter(|time| !time.is_zero()).context("this time cannot be zero")
+}
+
+fn words(text: &str) -> Result<Vec<String>> {
+    shlex::split(text).context("a quote is never closed")
+}
+
+fn pattern(text: &str) -> Result<Regex> {
+    let pattern = RegexBuilder::new(text).multi_line(true).build();
+    let pattern = pattern.map_err(|error| anyhow!("this is no regular expression: {error}"))?;
+    ensure!(
+        pattern.captures_len() == 2,
+        "a pattern needs exactly one group, around the number\nFor example: '([0-9.]+) ops/s'"
+    );
+    Ok(pattern)
+}
+
+impl Resolver<'_> {
+    pub fn trial(&self, case: &str, arm: &file::Arm, chosen: bool) -> Result<Trial> {
+        let (file, scope) = (&self.experiment.file, &self.scope);
+        Ok(Trial {
+            case: case.into(),
+            arm: arm.name.clone(),
+            chosen,
+            kernel: scope.get(&arm.kernel, str::parse)?,
+            time_limit: scope.get(&file.time_limit, some_time)?.unwrap_or(DEFAULT_TIME_LIMIT),
+            host_memory: scope.get(&file.host.memory, memory_size)?,
+            guests: scope.whole(&file.guests.count, 1, MOST_GUESTS)?.unwrap_or(1),
+            work: self.work()?,
+            controller: self.controller(arm, chosen)?,
+            setup: scope.string(&arm.setup)?,
+            teardown: scope.string(&arm.teardown)?,
+        })
+    }
+
+    pub fn overbook(&self, arguments: &str, chosen: bool) -> Result<Controller> {
+        let arguments = words(arguments)?;
+        if chosen {
+            (self.check_arguments)(&arguments)?;
+        }
+        Ok(Controller::Overbook(arguments))
+    }
+
+    fn controller(&self, arm: &file::Arm, chosen: bool) -> Result<Controller> {
+        let scope = &self.scope;
+        match (&arm.overbook, &arm.senpai) {
+            (None, None) => Ok(Controller::None),
+            (Some(both), Some(_)) => {
+                Err(self.mistake(both, "an arm has overbook or senpai, not both"))
+            }
+            (Some(arguments), None) => {
+                let controller = self.overbook(&scope.text(arguments)?, chosen);
+                controller.map_err(|error| self.mistake(arguments, error))
+            }
+            // The defaults are the published ones.
+            (None, Some(senpai)) => Ok(Controller::Senpai(Senpai {
+                every: scope.get(&senpai.every, some_time)?.unwrap_or(Duration::from_secs(6)),
+                step: scope.get(&senpai.step, parse_share)?.unwrap_or(0.0005),
+                pressure: scope.get(&senpai.pressure, parse_share)?.unwrap_or(0.001),
+            })),
+        }
+    }
+
+    fn mistake<T>(&self, at: &Spanned<T>, what: impl std::fmt::Display) -> anyhow::Error {
+        self.experiment.source.mistake(at.span(), what)
+    }
+
+    fn work(&self) -> Result<Work> {
+        let file = &self.experiment.file;
+        let way = self.scope.choice(&file.guests.way)?;
+        match (way, &file.script, &file.chase) {
+            (None | Some(Way::Process | Way::Qemu), Some(script), _) => {
+                self.script(script, way == Some(Way::Qemu)).map(Work::Script)
+            }
+            (None | Some(Way::Process | Way::Microvm), _, Some(chase)) => {
+                self.chase(chase, way != Some(Way::Process)).map(Work::Chase)
+            }
+            _ => Err(self.experiment.source.mistake(
+                file.guests.way.as_ref().map(Spanned::span).unwrap_or_default(),
+                "the guests have no work\n\
+                 Add a [script] for a process or QEMU, or a [chase] for the built-in microVM.",
+            )),
+        }
+    }
+
+    fn chase(&self, table: &Spanned<file::Chase>, kvm: bool) -> Result<Chase> {
+        let (guests, scope, chase) = (&self.experiment.file.guests, &self.scope, table.get_ref());
+        let usual = GuestSpec::default();
+        let guest = GuestSpec {
+            memory: scope.get(&guests.memory, memory_size)?.unwrap_or(usual.memory),
+            vcpus: scope.whole(&guests.vcpus, 1, MOST_VCPUS)?.unwrap_or(1) as usize,
+            fill: scope.get(&chase.fill, str::parse)?.unwrap_or(usual.fill),
+            hot: scope.get(&chase.hot, str::parse)?.unwrap_or(usual.hot),
+            layout: scope.choice(&chase.layout)?.unwrap_or_default(),
+            access: scope.choice(&chase.access)?.unwrap_or_default(),
+            drift: scope.get(&chase.drift, some_time)?,
+            pages: scope.choice(&chase.pages)?.unwrap_or_default(),
+            duty: scope.get(&chase.duty, parse_share)?.unwrap_or(usual.duty),
+            write: scope.get(&chase.write, str::parse)?.unwrap_or(false),
+            kvm,
+            ..usual
+        };
+        guest.check().map_err(|error| self.mistake(table, error))?;
+
+        let duration = scope.get(&chase.duration, some_time)?.unwrap_or(Duration::from_secs(10));
+        let keep_speed = scope.get(&chase.keep_speed, parse_share)?.unwrap_or(0.9);
+        let stop_below = scope.get(&chase.stop_below, parse_share)?.unwrap_or(keep_speed);
+        let every = scope.get(&chase.arrive_every, some_time)?;
+        Ok(Chase {
+            guest,
+            warm_up: scope.get(&chase.warm_up, parse_duration)?.unwrap_or_default(),
+            duration,
+            arrivals: every.map(|every| Arrivals { every, keep_speed, stop_below }),
+        })
+    }
+
+    fn script(&self, table: &Spanned<file::Script>, in_qemu: bool) -> Result<Script> {
+        let (file, scope, script) = (&self.experiment.file, &self.scope, table.get_ref());
+        let figures = file.figures.iter().map(Spanned::get_ref);
+        let found_in_output = figures.filter(|each| each.pattern.is_some() || each.field.is_some());
+        let reading = |figure: &file::Figure| {
+            Ok(Reading {
+                figure: figure.name.clone(),
+                pattern: scope.get(&figure.pattern, pattern)?,
+                field: figure.field.clone(),
+                optional: figure.optional,
+                combine: scope.choice(&figure.combine)?.unwrap_or_default(),
+            })
+        };
+        let no_command =
+            || self.mistake(table, "the script has nothing to run\nAdd run = \"COMMAND\".");
+        let memory = scope.get(&file.guests.memory, memory_size)?;
+        Ok(Script {
+            prepare: scope.string(&script.prepare)?.unwrap_or_default(),
+            run: scope.string(&script.run)?.ok_or_else(no_command)?,
+            check: scope.string(&script.check)?.unwrap_or_default(),
+            readings: found_in_output.map(reading).collect::<Result<_>>()?,
+            speed_pattern: scope.get(&script.speed_pattern, pattern)?,
+            speed_unit: script.speed_unit.clone(),
+            memory,
+            qemu: in_qemu.then(|| self.qemu(memory)).transpose()?,
+        })
+    }
+
+    fn qemu(&self, memory: Option<Bytes>) -> Result<Qemu> {
+        let (file, scope) = (&self.experiment.file, &self.scope);
+        let lacks = |what: &str| {
+            let at = file.guests.way.as_ref().map(Spanned::span).unwrap_or_default();
+            self.experiment.source.mistake(at, format!("a QEMU guest needs {what}"))
+        };
+        let beside_file = |path| self.experiment.dir.join(path);
+        let kernel = scope.get(&file.qemu.kernel, str::parse)?;
+        let machine = scope.get(&file.qemu.machine, str::parse)?;
+        Ok(Qemu {
+            memory: memory.ok_or_else(|| lacks("memory in [guests]"))?,
+            vcpus: scope.whole(&file.guests.vcpus, 1, MOST_VCPUS)?.unwrap_or(1),
+            machine: machine.map_or_else(|| Arch::host().map(Machine::usual), Ok)?,
+            kernel: match kernel.ok_or_else(|| lacks("a kernel in [qemu]"))? {
+                KernelSpec::Own(path) => KernelSpec::Own(beside_file(path)),
+                version => version,
+            },
+            disk: scope.string(&file.qemu.disk)?.map(|disk| beside_file(disk.into())),
+            numa_node: scope.whole(&file.qemu.numa_node, 0, 1023)?,
+            append: scope.string(&file.qemu.append)?,
+            arguments: scope.get(&file.qemu.arguments, words)?.unwrap_or_default(),
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! What one arm does in one case, with every value known. Each round runs it once.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use regex_lite::Regex;
+
+use super::kernel::KernelRule;
+use crate::bench::record::cell_name;
+use crate::load::guest::GuestSpec;
+use crate::qemu::kernel::KernelSpec;
+use crate::qemu::launch::Machine;
+use crate::units::Bytes;
+
+pub struct Trial {
+    pub case: String,
+    pub arm: String,
+    /// Whether this command is to run it.
+    pub chosen: bool,
+    pub kernel: Option<KernelRule>,
+    pub time_limit: Duration,
+    /// A cgroup limit over all the guests, which stands for the host's size.
+    pub host_memory: Option<Bytes>,
+    pub guests: u32,
+    pub work: Work,
+    pub controller: Controller,
+    pub setup: Option<String>,
+    pub teardown: Option<String>,
+}
+
+impl Trial {
+    pub fn name(&self) -> String {
+        cell_name(&self.case, &self.arm)
+    }
+
+    /// The most that the guests can use, where that is known.
+    pub fn demand(&self) -> Option<Bytes> {
+        let each = match &self.work {
+            Work::Chase(chase) => chase.guest.filled(),
+            Work::Script(script) => script.memory?,
+        };
+        Some(each.scale(self.guests.into()))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Way {
+    Microvm,
+    Process,
+    Qemu,
+}
+
+pub enum Work {
+    Chase(Chase),
+    Script(Script),
+}
+
+/// Pointer-chasing guests, which need no kernel.
+pub struct Chase {
+    pub guest: GuestSpec,
+    pub warm_up: Duration,
+    /// How long speed is measured: once, or after each arrival.
+    pub duration: Duration,
+    pub arrivals: Option<Arrivals>,
+}
+
+/// Guests come one by one, to see how many fit.
+#[derive(Clone, Copy)]
+pub struct Arrivals {
+    pub every: Duration,
+    /// The share of its reference speed that every guest must keep for them to fit.
+    pub keep_speed: f64,
+    /// The run ends once a guest is below this share.
+    pub stop_below: f64,
+}
+
+/// Shell commands, as processes on the host or inside QEMU.
+pub struct Script {
+    pub prepare: String,
+    pub run: String,
+    pub check: String,
+    pub readings: Vec<Reading>,
+    pub speed_pattern: Option<Regex>,
+    pub speed_unit: String,
+    pub memory: Option<Bytes>,
+    pub qemu: Option<Qemu>,
+}
+
+/// How to find a figure in a script's output.
+pub struct Reading {
+    pub figure: String,
+    pub pattern: Option<Regex>,
+    pub field: Option<String>,
+    /// Whether a run that does not print it still counts.
+    pub optional: bool,
+    pub combine: Combine,
+}
+
+/// How several guests' figures become one.
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum Combine {
+    #[default]
+    Mean,
+    Sum,
+    Min,
+    Max,
+}
+
+pub struct Qemu {
+    pub memory: Bytes,
+    pub vcpus: u32,
+    pub machine: Machine,
+    pub kernel: KernelSpec,
+    /// The guest's root. Without one it sees the host's files.
+    pub disk: Option<PathBuf>,
+    pub numa_node: Option<u32>,
+    pub append: Option<String>,
+    pub arguments: Vec<String>,
+}
+
+/// What manages the guests, besides the kernel.
+pub enum Controller {
+    None,
+    /// The arguments after `overbook run TARGET`.
+    Overbook(Vec<String>),
+    Senpai(Senpai),
+}
+
+#[derive(Clone, Copy)]
+pub struct Senpai {
+    pub every: Duration,
+    /// The share of a guest's memory that is reclaimed each time, at no pressure.
+    pub step: f64,
+    /// The pressure at which reclaim stops.
+    pub pressure: f64,
+}

@@ -1,0 +1,123 @@
+//! What an arm runs beside its guests: the real daemon, as a child process, or Senpai's rule.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::output::last_lines;
+use super::{Session, senpai};
+use crate::bench::experiment::trial::Controller;
+use crate::linux::child::{OwnedChild, this_program};
+use crate::linux::journal::Entry;
+use crate::linux::memcg::Memcg;
+use crate::linux::root::Root;
+use crate::linux::scratch::unique_name;
+use crate::linux::undo::Change;
+
+const LONGEST_EXIT: Duration = Duration::from_secs(60);
+const LOG: &str = "log";
+
+pub enum Running {
+    Overbook(Daemon),
+    Senpai(senpai::Running),
+}
+
+pub struct Daemon {
+    child: OwnedChild,
+    /// Its own state directory, so that it never meets a daemon that the host already runs.
+    dir: PathBuf,
+    _removes_dir: Entry,
+}
+
+impl Running {
+    pub fn start(
+        controller: &Controller,
+        guests: &Memcg,
+        session: &Session,
+    ) -> Result<Option<Self>> {
+        Ok(match controller {
+            Controller::None => None,
+            Controller::Senpai(rule) => Some(Self::Senpai(senpai::Running::start(*rule, guests)?)),
+            Controller::Overbook(arguments) => {
+                let daemon = Daemon::start(arguments, guests, session);
+                Some(Self::Overbook(daemon.context("cannot start `overbook run`")?))
+            }
+        })
+    }
+
+    /// An arm whose controller has gone is no longer that arm.
+    pub fn check(&mut self) -> Result<()> {
+        match self {
+            Self::Overbook(daemon) => {
+                daemon.child.try_wait()?.map_or(Ok(()), |status| Err(daemon.ended(status)))
+            }
+            Self::Senpai(senpai) => senpai.check(),
+        }
+    }
+
+    pub fn cpu_time(&self) -> Option<Duration> {
+        let Self::Overbook(daemon) = self else { return None };
+        let stat = Root::host().read(format!("/proc/{}/stat", daemon.child.id())).ok()?;
+        // utime and stime, then its children's.
+        let times = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(4);
+        let ticks: u64 = times.map(|ticks| ticks.parse::<u64>().ok()).sum::<Option<_>>()?;
+        Some(Duration::from_millis(1000 * ticks / rustix::param::clock_ticks_per_second()))
+    }
+
+    pub fn stop(mut self) -> Result<()> {
+        self.check()?;
+        match self {
+            Self::Overbook(daemon) => daemon.stop(),
+            Self::Senpai(_) => Ok(()),
+        }
+    }
+}
+
+impl Daemon {
+    fn start(arguments: &[String], guests: &Memcg, session: &Session) -> Result<Self> {
+        let dir = std::path::absolute(session.state_dir)?.join(unique_name("arm"));
+        let removes_dir = session.journal.record(Change::Directory { path: dir.clone() })?;
+        fs::create_dir(&dir)?;
+        let mut target = OsString::from("cgroup:");
+        target.push(guests.cgroup().dir());
+        let mut command = this_program();
+        command.arg("run").arg(target).arg("--state-dir").arg(&dir).args(arguments);
+        command.args(tracing::enabled!(tracing::Level::DEBUG).then_some("--verbose"));
+        command.current_dir(&session.plan.dir).env_remove("NOTIFY_SOCKET");
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(dir.join(LOG))?);
+        Ok(Self { child: OwnedChild::spawn(&mut command)?, dir, _removes_dir: removes_dir })
+    }
+
+    fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.dir.join(LOG)).unwrap_or_default()).into()
+    }
+
+    fn ended(&self, status: ExitStatus) -> anyhow::Error {
+        anyhow!("`overbook run` ended ({status}){}", last_lines(&self.log()))
+    }
+
+    fn stop(mut self) -> Result<()> {
+        kill_process(Pid::from_child(&self.child), Signal::TERM)?;
+        let asked = Instant::now();
+        while asked.elapsed() < LONGEST_EXIT {
+            if let Some(status) = self.child.try_wait()? {
+                tracing::debug!("`overbook run` said:\n{}", self.log());
+                // After a very short run it may not yet have had its handler in place.
+                let by_our_signal = status.signal() == Some(Signal::TERM.as_raw());
+                return if status.success() || by_our_signal {
+                    Ok(())
+                } else {
+                    Err(self.ended(status))
+                };
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        bail!("`overbook run` did not exit on SIGTERM{}", last_lines(&self.log()))
+    }
+}

@@ -1,0 +1,133 @@
+//! Whether this host can run the trials, found out before any starts.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+
+use super::{qemu, shell};
+use crate::bench::experiment::Need;
+use crate::bench::experiment::plan::Plan;
+use crate::bench::experiment::trial::{Controller, Script, Trial, Work};
+use crate::bench::record::Capture;
+use crate::bench::report::defused;
+use crate::linux::cgroup::Hierarchy;
+use crate::linux::journal::Journal;
+use crate::linux::memcg::host_stalled;
+use crate::linux::meminfo::MemInfo;
+use crate::linux::root::Root;
+use crate::linux::scratch::TempSwap;
+use crate::load::guest::Backing;
+use crate::load::microvm::kvm_available;
+use crate::units::Bytes;
+
+const SMALLER: &str = "Choose a smaller --scale, or change a size with --set.";
+/// For a workload that does not say how much memory it takes.
+const USUAL_SWAP: Bytes = Bytes::gib(1);
+
+/// Lists every problem at once. Gives the versions of the programs that the experiment needs.
+pub fn check(plan: &Plan, trials: &[&Trial]) -> Result<Vec<Capture>> {
+    let memory = MemInfo::read(&Root::host())?;
+    let mut problems = Vec::new();
+    let mut needs = plan.needs.clone();
+    for trial in trials {
+        needs.extend(
+            needs_of(trial).filter(|new| !needs.iter().any(|need| need.check == new.check)),
+        );
+        let problem = check_trial(trial, &memory).err().map(|error| format!("{error:#}"));
+        problems.extend(problem.filter(|problem| !problems.contains(problem)));
+    }
+    let mut versions = Vec::new();
+    for Need { name, check, install } in &needs {
+        match shell::capture(check, &plan.dir) {
+            Some(version) => versions.push(version),
+            None => {
+                problems.push(defused(&format!("{name} is missing\nInstall it with: {install}")))
+            }
+        }
+    }
+    ensure!(
+        problems.is_empty(),
+        "this host cannot run {}: {}",
+        defused(&plan.name),
+        problems.join("\nAlso, ")
+    );
+    Ok(versions)
+}
+
+fn needs_of(trial: &Trial) -> Option<Need> {
+    match &trial.work {
+        Work::Chase(_) => None,
+        Work::Script(Script { qemu: Some(qemu), .. }) => Some(qemu::need(qemu)),
+        Work::Script(_) => Some(Need {
+            name: "unshare".into(),
+            check: "unshare --version".into(),
+            install: "apt install util-linux".into(),
+        }),
+    }
+}
+
+fn check_trial(trial: &Trial, memory: &MemInfo) -> Result<()> {
+    ensure!(
+        Hierarchy::with("memory").is_some(),
+        "it has no memory cgroup controller\nSee `overbook doctor`."
+    );
+    let mut resident = trial.host_memory.into_iter().chain(trial.demand()).min();
+    match &trial.work {
+        Work::Chase(chase) => {
+            if chase.guest.kvm
+                && let Err(error) = kvm_available()
+            {
+                bail!("{error:#}\nThe guests can run as processes instead: --set way=process.");
+            }
+            let huge = Root::host().read("/sys/kernel/mm/transparent_hugepage/enabled");
+            ensure!(
+                chase.guest.pages != Backing::Thp
+                    || huge.is_ok_and(|mode| !mode.contains("[never]")),
+                "transparent huge pages are off\n\
+                 echo madvise > /sys/kernel/mm/transparent_hugepage/enabled"
+            );
+            // The reference speeds are measured with no limit.
+            resident = chase.arrivals.and(trial.demand()).or(resident);
+        }
+        Work::Script(script) => script.qemu.iter().try_for_each(qemu::check)?,
+    }
+    let (needed, available) = (resident.unwrap_or_default(), memory.available);
+    ensure!(
+        needed <= available,
+        "it needs {needed} of memory, and {available} is available\n{SMALLER}"
+    );
+    ensure!(
+        !matches!(trial.controller, Controller::Senpai(_)) || host_stalled().is_some(),
+        "Senpai's rule needs pressure stall information\nBoot with psi=1."
+    );
+    Ok(())
+}
+
+/// A page keeps its slot for a while after it is read back, so all of a guest may be in swap.
+fn swap_needed(trial: &Trial) -> Bytes {
+    let reclaims = match &trial.controller {
+        Controller::None => false,
+        Controller::Overbook(arguments) => !arguments.iter().any(|word| word == "--no-reclaim"),
+        Controller::Senpai(_) => true,
+    };
+    let unknown = trial.host_memory.unwrap_or(USUAL_SWAP);
+    let swaps = reclaims || trial.host_memory.is_some();
+    if swaps { trial.demand().unwrap_or(unknown).scale(1.25) } else { Bytes::ZERO }
+}
+
+/// A temporary swap file, if the host's own swap is too small.
+pub fn provide_swap(
+    trials: &[&Trial],
+    journal: &Journal,
+    state_dir: &Path,
+) -> Result<Option<TempSwap>> {
+    let needed = trials.iter().map(|trial| swap_needed(trial)).max().unwrap_or_default();
+    let lacking = needed - MemInfo::read(&Root::host())?.swap_free;
+    if lacking == Bytes::ZERO {
+        return Ok(None);
+    }
+    let size = Bytes(lacking.0.next_multiple_of(Bytes::mib(64).0));
+    let swap = TempSwap::create(journal, &[Path::new("/var/tmp"), state_dir], size)?;
+    tracing::info!("added {size} of swap at {}, until the end", swap.path().display());
+    Ok(Some(swap))
+}

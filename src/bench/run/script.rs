@@ -1,0 +1,202 @@
+//! A run whose guests each run the experiment's shell script, as processes or inside QEMU.
+
+use std::io::{self, PipeReader, Read};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::output::{self, last_lines};
+use super::stage::Stage;
+use crate::bench::experiment::trial::Script;
+use crate::bench::figures;
+use crate::linux::child::OwnedChild;
+use crate::qemu::running::Running;
+use crate::units::Bytes;
+
+/// The script prints these around its measured part.
+const BEGIN: &str = "overbook-bench: begin";
+const END: &str = "overbook-bench: end";
+const POLL_EVERY: Duration = Duration::from_millis(100);
+/// Of what a guest prints, at least this much of the end is kept.
+const KEPT_OUTPUT: Bytes = Bytes::mib(4);
+
+/// One shell runs all three parts, so a server that `prepare` starts is there for `run`.
+pub fn whole_text(script: &Script, overbook: &Path, number: u32) -> Result<String> {
+    let Script { prepare, run, check, .. } = script;
+    let overbook = shlex::try_quote(overbook.to_str().context("overbook's path is not UTF-8")?)?;
+    Ok(format!(
+        "exec 2>&1\n\
+         export GUEST={number} SCRATCH=/dev/shm OVERBOOK={overbook}\n\
+         mount -t tmpfs -o size=100% scratch $SCRATCH\n\
+         overbook() {{ \"$OVERBOOK\" \"$@\"; }}\n\
+         {prepare}\necho '{BEGIN}'\n{run}\necho '{END}'\n{check}\n"
+    ))
+}
+
+enum Shell {
+    Process { child: OwnedChild, output: PipeReader },
+    Qemu(Running),
+}
+
+impl Shell {
+    /// In namespaces of its own, so that all it starts, and its tmpfs, end with it or with us.
+    fn process(stage: &mut Stage, script: &Script, number: u32) -> Result<Self> {
+        let (output, writer) = io::pipe()?;
+        rustix::io::ioctl_fionbio(&output, true)?;
+        let mut command = Command::new("unshare");
+        command.args(["--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec"]);
+        command.arg(whole_text(script, &std::env::current_exe()?, number)?);
+        command.current_dir(&stage.session.plan.dir);
+        command.stdin(Stdio::null()).stderr(writer.try_clone()?).stdout(writer);
+        stage.admit(&mut command)?;
+        Ok(Self::Process { child: OwnedChild::spawn(&mut command)?, output })
+    }
+
+    /// Adds new output to `into`. Gives the exit status once there is one and no more output.
+    fn poll(&mut self, into: &mut Vec<u8>) -> Result<Option<i32>> {
+        match self {
+            Self::Qemu(qemu) => Ok(qemu.poll(into, &mut io::sink())?.map(i32::from)),
+            Self::Process { child, output } => {
+                let status = child.try_wait()?;
+                match output.take(KEPT_OUTPUT.0).read_to_end(into) {
+                    Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error.into()),
+                    _ => Ok(status
+                        .and_then(|status| status.code().or(status.signal().map(|n| 128 + n)))),
+                }
+            }
+        }
+    }
+}
+
+struct Guest {
+    shell: Shell,
+    unfinished_line: Vec<u8>,
+    text: String,
+    began: Option<Instant>,
+    took: Option<Duration>,
+    speed: Option<f64>,
+    exited: bool,
+}
+
+impl Guest {
+    /// Says whether the guest has reported a new speed.
+    fn follow(&mut self, script: &Script) -> Result<bool> {
+        let status = self.shell.poll(&mut self.unfinished_line)?;
+        let whole = match self.unfinished_line.iter().rposition(|byte| *byte == b'\n') {
+            _ if status.is_some() || self.unfinished_line.len() as u64 > KEPT_OUTPUT.0 => {
+                self.unfinished_line.len()
+            }
+            newline => newline.map_or(0, |at| at + 1),
+        };
+        let fresh: Vec<u8> = self.unfinished_line.drain(..whole).collect();
+        let mut reported = false;
+        for line in String::from_utf8_lossy(&fresh).lines() {
+            reported |= self.take_line(line, script);
+        }
+        if self.text.len() as u64 > 2 * KEPT_OUTPUT.0 {
+            let from = self.text.len() - KEPT_OUTPUT.0 as usize;
+            self.text.drain(..(from..).find(|at| self.text.is_char_boundary(*at)).unwrap_or(0));
+        }
+        if let Some(status) = status {
+            self.exited = true;
+            let part = [("prepare", self.began.is_none()), ("run", self.took.is_none())];
+            let part = part
+                .into_iter()
+                .find(|(_, unfinished)| *unfinished)
+                .map_or("check", |(name, _)| name);
+            let how = match status {
+                137 => "was killed, as the kernel does when memory runs out".into(),
+                status => format!("exited with status {status}"),
+            };
+            ensure!(
+                status == 0 && self.took.is_some(),
+                "its {part} commands {how}{}",
+                last_lines(&self.text)
+            );
+        }
+        Ok(reported)
+    }
+
+    fn take_line(&mut self, line: &str, script: &Script) -> bool {
+        let mut line = line;
+        if let Some(before) = line.strip_suffix(BEGIN) {
+            (line, self.began) = (before, Some(Instant::now()));
+        } else if let Some(before) = line.strip_suffix(END) {
+            (line, self.took) = (before, self.began.map(|began| began.elapsed()));
+        }
+        self.text.extend([line, "\n"]);
+        let speed =
+            script.speed_pattern.as_ref().and_then(|pattern| output::matched(pattern, line));
+        self.speed = speed.or(self.speed);
+        speed.is_some()
+    }
+}
+
+/// Returns as soon as a process prints, so that the measured part is timed exactly.
+fn wait_for_output(guests: &[Guest]) -> Result<()> {
+    let pipes =
+        guests.iter().filter(|guest| !guest.exited).filter_map(|guest| match &guest.shell {
+            Shell::Process { output, .. } => Some(PollFd::new(output, PollFlags::IN)),
+            Shell::Qemu(_) => None,
+        });
+    match poll(&mut pipes.collect::<Vec<_>>(), Some(&Timespec::try_from(POLL_EVERY)?)) {
+        Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub fn run(stage: &mut Stage, script: &Script) -> Result<()> {
+    stage.run.speed.unit = script.speed_unit.clone();
+    let mut guests = Vec::new();
+    for number in 1..=stage.trial.guests {
+        let shell = match &script.qemu {
+            Some(qemu) => Shell::Qemu(stage.session.kernels.start(stage, qemu, script, number)?),
+            None => Shell::process(stage, script, number)?,
+        };
+        let (unfinished_line, text) = (Vec::new(), String::new());
+        guests.push(Guest {
+            shell,
+            unfinished_line,
+            text,
+            began: None,
+            took: None,
+            speed: None,
+            exited: false,
+        });
+    }
+
+    let mut measuring = false;
+    while guests.iter().any(|guest| !guest.exited) {
+        wait_for_output(&guests)?;
+        stage.check().map_err(|error| anyhow!("{error:#}{}", last_lines(&guests[0].text)))?;
+        let mut reported = false;
+        for (number, guest) in (1..).zip(&mut guests).filter(|(_, guest)| !guest.exited) {
+            reported |= guest.follow(script).with_context(|| format!("guest {number}"))?;
+        }
+        if reported {
+            stage.record_speed(guests.iter().filter_map(|guest| guest.speed).sum());
+        }
+        if !measuring && guests.iter().any(|guest| guest.began.is_some()) {
+            measuring = true;
+            stage.begin_measuring()?;
+        }
+        if guests.iter().all(|guest| guest.took.is_some()) {
+            stage.end_measuring()?;
+        }
+    }
+
+    let slowest = guests.iter().filter_map(|guest| guest.took).max().unwrap_or_default();
+    stage.record(figures::SECONDS, slowest.as_secs_f64());
+    let outputs: Vec<_> = guests.iter().map(|guest| guest.text.as_str()).collect();
+    for reading in &script.readings {
+        match output::read(reading, &outputs) {
+            Err(_) if reading.optional => {}
+            value => stage.record(&reading.figure, value?),
+        }
+    }
+    Ok(())
+}

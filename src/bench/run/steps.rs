@@ -1,0 +1,139 @@
+//! A trial in words and command lines: the Procedure of its report, and of a dry run.
+
+use super::qemu::Kernels;
+use super::{chase, senpai};
+use crate::bench::experiment::plan::Plan;
+use crate::bench::experiment::trial::{Chase, Controller, Script, Trial, Work};
+use crate::bench::record::{Procedure, Setup};
+use crate::qemu::launch::command_line;
+use crate::units::show_duration;
+
+pub fn setup(plan: &Plan, kernels: &Kernels) -> Setup {
+    let procedure = |trial: &Trial| Procedure {
+        case: trial.case.clone(),
+        arm: trial.arm.clone(),
+        steps: steps(trial, kernels),
+    };
+    Setup {
+        name: plan.name.clone(),
+        title: plan.title.clone(),
+        scale: plan.scale.clone(),
+        seed: 0,
+        figures: plan.figures.clone(),
+        cases: plan.cases.clone(),
+        arms: plan.arms.clone(),
+        procedures: plan.trials.iter().filter(|trial| trial.chosen).map(procedure).collect(),
+        notes: plan.notes.clone(),
+    }
+}
+
+pub fn way(trial: &Trial, kernels: &Kernels) -> String {
+    match &trial.work {
+        Work::Chase(chase) if chase.guest.kvm => "built-in KVM microVMs".into(),
+        Work::Script(Script { qemu: Some(qemu), .. }) => kernels.way(qemu),
+        _ => "processes in cgroups".into(),
+    }
+}
+
+fn steps(trial: &Trial, kernels: &Kernels) -> Vec<String> {
+    let mut steps = vec![sizes(trial)];
+    steps.extend(trial.kernel.as_ref().map(|rule| format!("# The host runs {rule}.")));
+    steps.extend(trial.setup.as_deref().map(|command| prompted("HOST", command)));
+    steps.extend(match &trial.controller {
+        Controller::None => None,
+        Controller::Senpai(rule) => Some(senpai::describe(rule)),
+        Controller::Overbook(arguments) => {
+            let mut command = std::process::Command::new("overbook");
+            command.args(["run", "cgroup:GUESTS"]).args(arguments);
+            Some(format!("HOST $ {} &", command_line(&command)))
+        }
+    });
+    match &trial.work {
+        Work::Chase(chase) => steps.extend(chasing(chase)),
+        Work::Script(script) => {
+            let qemu = script.qemu.as_ref();
+            steps.extend(
+                qemu.map(|qemu| prompted("HOST", &folded(&command_line(&kernels.preview(qemu))))),
+            );
+            let parts = [
+                ("To prepare", &script.prepare),
+                ("Measured", &script.run),
+                ("To check", &script.check),
+            ];
+            let parts = parts.into_iter().filter(|(_, commands)| !commands.is_empty());
+            steps.extend(
+                parts.map(|(title, commands)| {
+                    format!("# {title}:\n{}", prompted("GUEST", commands))
+                }),
+            );
+        }
+    }
+    steps.extend(
+        trial.teardown.as_deref().map(|command| prompted("HOST", command) + "  # afterwards"),
+    );
+    steps
+}
+
+fn sizes(trial: &Trial) -> String {
+    let each = match &trial.work {
+        Work::Chase(chase) => Some(chase.guest.ram()),
+        Work::Script(script) => script.memory,
+    };
+    let size = each.map(|each| format!(" of {each}")).unwrap_or_default();
+    let guests = match trial.guests {
+        1 => format!("# One guest{size}, in a cgroup"),
+        count => format!("# {count} guests{size}, in a cgroup each"),
+    };
+    let Some(limit) = trial.host_memory else { return guests + ", with ample memory." };
+    let ratio = each.map(|each| each.share_of(limit) * f64::from(trial.guests));
+    let ratio = ratio.map(|ratio| format!("\n# Memory promised over memory present: {ratio:.2}."));
+    format!("{guests}, under a limit of {limit}.{}", ratio.unwrap_or_default())
+}
+
+fn chasing(chase: &Chase) -> [String; 2] {
+    let mut command = std::process::Command::new("overbook");
+    command.args(chase::spec(chase, 1).arguments());
+    let duration = show_duration(chase.duration);
+    let timing = match chase.arrivals {
+        None => format!(
+            "# All start at once. Once they have filled their memory and run for\n\
+             # {}, their speed is measured for {duration}.",
+            show_duration(chase.warm_up)
+        ),
+        Some(arrivals) => format!(
+            "# One arrives every {}, each pinned to the next CPU. Speeds are measured\n\
+             # for {duration} before the next. Guests fit while each keeps {}% of the speed\n\
+             # that it has in 4 KiB pages, with as many neighbours and ample memory.\n\
+             # The run ends at the first guest below {}%.",
+            show_duration(arrivals.every),
+            (arrivals.keep_speed * 100.0).round(),
+            (arrivals.stop_below * 100.0).round(),
+        ),
+    };
+    [prompted("HOST", &folded(&command_line(&command))), timing + "\n# Every page is then checked."]
+}
+
+/// Puts a prompt before each command, but not before a comment or a line that continues one.
+fn prompted(place: &str, commands: &str) -> String {
+    let mut continued = false;
+    let lines = commands.lines().map(|line| {
+        let bare = continued || line.is_empty() || line.starts_with([' ', '\t', '#']);
+        continued = line.ends_with('\\');
+        if bare { line.into() } else { format!("{place} $ {line}") }
+    });
+    lines.collect::<Vec<String>>().join("\n")
+}
+
+/// Breaks a long command before its options.
+fn folded(command: &str) -> String {
+    const WIDTH: usize = 64;
+    let mut lines: Vec<String> = Vec::new();
+    for (at, option) in command.split(" -").enumerate() {
+        let dash = if at == 0 { "" } else { "-" };
+        match lines.last_mut() {
+            Some(line) if line.len() + option.len() < WIDTH => *line += &format!(" -{option}"),
+            _ => lines.push(format!("{dash}{option}")),
+        }
+    }
+    lines.join(" \\\n    ")
+}
