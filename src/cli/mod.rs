@@ -5,10 +5,17 @@ mod lab;
 mod load;
 mod options;
 mod output;
+mod progress;
+mod reclaim;
+mod run;
 mod stat;
 mod table;
+mod targets;
 mod topology;
 mod undo;
+mod vms;
+mod warm;
+mod wss;
 
 use std::process::ExitCode;
 
@@ -29,6 +36,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// List the KVM VMs on this host
+    Vms(vms::Args),
+    /// Measure how much of each target is hot
+    Wss(wss::Args),
+    /// Move cold memory to swap, once
+    Reclaim(reclaim::Args),
+    /// Bring swapped memory back, before a migration or a busy hour
+    Warm(warm::Args),
+    /// Keep reclaiming cold memory, and pack light load if asked
+    Run(run::Args),
     /// Put back whatever a killed overbook had changed
     Undo(undo::Args),
 
@@ -52,6 +69,11 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
+        Command::Vms(args) => vms::run(args),
+        Command::Wss(args) => wss::run(args),
+        Command::Reclaim(args) => reclaim::run(args),
+        Command::Warm(args) => warm::run(args),
+        Command::Run(args) => run::run(args),
         Command::Undo(args) => undo::run(args),
 
         Command::Bench(args) => bench::run(args),

@@ -1,12 +1,13 @@
 //! Arguments that several commands take.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use clap::builder::{OsStringValueParser, TypedValueParser};
 
 use crate::linux::journal::DEFAULT_STATE_DIR;
-use crate::target::Spec;
+use crate::memory::track::SHORTEST_WINDOW;
+use crate::units::{parse_duration, show_duration};
 
 #[derive(clap::Args)]
 pub struct StateDir {
@@ -15,9 +16,11 @@ pub struct StateDir {
     pub state_dir: PathBuf,
 }
 
-/// A VM's name need not be UTF-8.
-pub fn target_parser() -> impl TypedValueParser<Value = Spec> {
-    OsStringValueParser::new().try_map(|text| Spec::parse(&text))
+/// A time to watch memory for. In less, even a busy guest would look idle.
+pub fn parse_window(text: &str) -> Result<Duration> {
+    let window = parse_duration(text)?;
+    ensure!(window >= SHORTEST_WINDOW, "the shortest is {}", show_duration(SHORTEST_WINDOW));
+    Ok(window)
 }
 
 /// `command` is the subcommand's name.

@@ -4,6 +4,8 @@ use std::fmt;
 
 use unicode_width::UnicodeWidthStr;
 
+use crate::units::Bytes;
+
 #[derive(Clone, Copy)]
 pub enum Align {
     Left,
@@ -48,4 +50,15 @@ impl fmt::Display for Table {
         };
         f.write_str(&self.rows.iter().map(render).collect::<Vec<_>>().join("\n"))
     }
+}
+
+/// `width` cells that stand for `whole`, with each part drawn in its own character.
+pub fn bar(parts: &[(Bytes, char)], whole: Bytes, width: usize) -> String {
+    let (mut cells, mut so_far) = (Vec::new(), Bytes::ZERO);
+    for &(bytes, fill) in parts {
+        so_far += bytes;
+        cells.resize((so_far.share_of(whole).min(1.0) * width as f64).round() as usize, fill);
+    }
+    cells.resize(width, ' ');
+    cells.into_iter().collect()
 }

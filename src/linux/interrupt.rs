@@ -7,7 +7,7 @@ use std::mem::{MaybeUninit, zeroed};
 use std::ptr::null_mut;
 use std::time::Duration;
 
-/// Runs `call` while this thread is signalled every `period`. The signal repeats because the
+/// Runs `call`, and signals this thread after `period`. The signal then repeats, because the
 /// first may arrive before the syscall has begun.
 pub fn after<T>(period: Duration, call: impl FnOnce() -> T) -> io::Result<T> {
     let _timer = Timer::start(period.max(Duration::from_micros(100)))?;
@@ -45,7 +45,8 @@ impl Timer {
             let mut times: libc::itimerspec = zeroed();
             times.it_value.tv_sec = period.as_secs() as _;
             times.it_value.tv_nsec = period.subsec_nanos() as _;
-            times.it_interval = times.it_value;
+            // Slow enough that an emulated CPU gets work done between two signals.
+            times.it_interval.tv_nsec = 5_000_000;
             check(libc::timer_settime(timer.0, 0, &times, null_mut()))?;
             Ok(timer)
         }

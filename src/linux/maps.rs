@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::process::Process;
 use super::swap::Filesystem;
-use crate::units::Bytes;
+use crate::units::{Bytes, page_size};
 
 /// Virtual addresses in another process.
 pub type Addresses = Range<u64>;
@@ -27,6 +27,8 @@ pub enum Backing {
 pub struct Mapping {
     pub addresses: Addresses,
     pub backing: Backing,
+    /// Where it starts in its file.
+    pub offset: u64,
     /// A file's path, a label such as `[heap]`, or nothing.
     pub name: String,
 }
@@ -37,12 +39,12 @@ pub fn writable_memory(process: &Process, smallest: Bytes) -> io::Result<Vec<Map
         let mut fields = line.splitn(6, ' ');
         let (range, permissions) = (fields.next()?, fields.next()?);
         let addresses = parse_addresses(range)?;
-        let (inode, name) = (fields.nth(2)?, fields.next().unwrap_or_default().trim_start());
+        let offset = u64::from_str_radix(fields.next()?, 16).ok()?;
+        let (inode, name) = (fields.nth(1)?, fields.next().unwrap_or_default().trim_start());
         if !permissions.starts_with("rw") || span(&addresses) < smallest {
             return None;
         }
-        let Range { start, end } = addresses;
-        let file = process.path(&format!("map_files/{start:x}-{end:x}"));
+        let file = process.path(&file_link(&addresses));
         let backing = match (inode, permissions.ends_with('s')) {
             ("0", false) => Backing::Anonymous,
             (_, shared) => match Filesystem::holding(&file) {
@@ -53,9 +55,28 @@ pub fn writable_memory(process: &Process, smallest: Bytes) -> io::Result<Vec<Map
                 _ => return None,
             },
         };
-        Some(Mapping { addresses, backing, name: name.to_string() })
+        Some(Mapping { addresses, backing, offset, name: name.to_string() })
     };
     Ok(process.read("maps")?.lines().filter_map(mapping).collect())
+}
+
+fn file_link(Range { start, end }: &Addresses) -> String {
+    format!("map_files/{start:x}-{end:x}")
+}
+
+/// The parts of a shared mapping that hold data, in memory or in swap. Reading any other part
+/// would allocate it.
+pub fn written_parts(process: &Process, mapping: &Mapping) -> io::Result<Vec<Addresses>> {
+    use rustix::fs::{SeekFrom, seek};
+    let file = process.file(&file_link(&mapping.addresses))?;
+    let end = mapping.offset + span(&mapping.addresses).0;
+    let address = |offset: u64| mapping.addresses.start + (offset.min(end) - mapping.offset);
+    let (mut parts, mut from) = (Vec::new(), mapping.offset);
+    while let Some(data) = seek(&file, SeekFrom::Data(from)).ok().filter(|data| *data < end) {
+        from = seek(&file, SeekFrom::Hole(data))?.next_multiple_of(page_size().0);
+        parts.push(address(data)..address(from));
+    }
+    Ok(parts)
 }
 
 fn parse_addresses(text: &str) -> Option<Addresses> {

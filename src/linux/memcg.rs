@@ -19,10 +19,10 @@ pub struct Memcg(Cgroup);
 pub struct MemoryStat {
     /// Mapped anonymous memory, and shared memory.
     pub anon: Bytes,
+    /// All that swap could take: `anon`, and what waits unmapped in the swap cache.
+    pub swappable: Bytes,
     /// Page cache other than shared memory.
     pub file: Bytes,
-    /// Pages that have a copy in swap and still take up memory, mapped or not.
-    pub swap_cached: Bytes,
     pub major_faults: u64,
     pub anon_refaults: u64,
 }
@@ -75,8 +75,8 @@ impl Memcg {
         let shmem = Bytes(get("shmem"));
         Ok(MemoryStat {
             anon: Bytes(get(self.by_version("rss", "anon"))) + shmem,
+            swappable: Bytes(get("active_anon")) + Bytes(get("inactive_anon")),
             file: Bytes(get(self.by_version("cache", "file"))) - shmem,
-            swap_cached: Bytes(get("swapcached")),
             major_faults: get("pgmajfault"),
             anon_refaults: get("workingset_refault_anon"),
         })
@@ -103,19 +103,21 @@ impl Memcg {
         self.0.subtree().into_iter().map(of).max().unwrap_or_default()
     }
 
-    /// Each limit at or above this cgroup. Page cache counts as free, as in `MemAvailable`.
-    pub fn headrooms(&self) -> Vec<Headroom> {
-        let headroom = |memcg: Self| {
-            let files: &[&str] = match memcg.0.version() {
-                Version::V1 => &["memory.limit_in_bytes"],
-                Version::V2 => &["memory.max", "memory.high"],
-            };
-            let limits = files.iter().filter_map(|file| memcg.size(file).ok());
-            let limit = limits.min().filter(|limit| *limit != Bytes::MAX)?;
-            let used = memcg.charge().ok()? - memcg.stat().ok()?.file;
-            Some(Headroom { cgroup: memcg.0, limit, free: limit - used })
+    /// This cgroup's own limit on memory, if it has one.
+    pub fn limit(&self) -> Option<Bytes> {
+        let files: &[&str] = match self.0.version() {
+            Version::V1 => &["memory.limit_in_bytes"],
+            Version::V2 => &["memory.max", "memory.high"],
         };
-        self.0.lineage().map(Self).filter_map(headroom).collect()
+        let limits = files.iter().filter_map(|file| self.size(file).ok());
+        limits.min().filter(|limit| *limit != Bytes::MAX)
+    }
+
+    /// What is left under that limit. Page cache counts as free, as in `MemAvailable`.
+    pub fn headroom(&self) -> Option<Headroom> {
+        let limit = self.limit()?;
+        let used = self.charge().ok()? - self.stat().ok()?.file;
+        Some(Headroom { cgroup: self.0.clone(), limit, free: limit - used })
     }
 
     /// The tightest `memory.swap.max` at or above this cgroup, and the swap left under it.

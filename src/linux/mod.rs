@@ -1,5 +1,6 @@
 //! Every syscall and kernel file. Readers return what the kernel said; callers interpret it.
 
+pub mod advise;
 pub mod affinity;
 pub mod cgroup;
 pub mod child;
@@ -15,6 +16,7 @@ pub mod maps;
 pub mod memcg;
 pub mod meminfo;
 pub mod numa;
+pub mod pagemap;
 pub mod process;
 pub mod root;
 pub mod schedstat;

@@ -1,3 +1,16 @@
-//! Which guest memory is cold, and what to do about it.
+//! Finding a target's cold memory and moving it to swap.
 
+mod gauge;
 pub mod generations;
+mod huge;
+mod lru;
+pub mod obstacle;
+pub mod policy;
+pub mod pools;
+pub mod reading;
+pub mod reclaim;
+pub mod steward;
+pub mod survey;
+pub mod track;
+pub mod warm;
+pub mod working_set;

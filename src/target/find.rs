@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::vm::holds_vm;
 use super::{Kind, Name, Spec, Target, Vm};
 use crate::linux::cgroup::Cgroup;
-use crate::linux::process::{Pid, Process, Stat, all_pids};
+use crate::linux::process::{Pid, Process, Stat, all_pids, raise_descriptor_limit};
 use crate::linux::uevent::KvmEvents;
 use crate::text::nearest;
 
@@ -55,6 +55,7 @@ pub struct Finder {
 
 impl Finder {
     pub fn new(selection: Selection) -> Self {
+        raise_descriptor_limit();
         Self {
             selection,
             vms: BTreeMap::new(),

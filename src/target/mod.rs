@@ -76,6 +76,11 @@ impl Target {
         self.vm().is_some_and(|vm| vm.manager == Manager::Firecracker)
     }
 
+    /// For a Firecracker VM that was not asked for.
+    pub fn why_passed_over(&self) -> String {
+        format!("leaving out {self}: {FIRECRACKER_CAUTION}\nName it, or pass --firecracker.")
+    }
+
     /// Its one process; a cgroup has none.
     pub fn process(&self) -> Option<&Arc<Process>> {
         match &self.kind {
@@ -134,4 +139,20 @@ impl fmt::Display for Target {
             Kind::Cgroup(_) => write!(f, "cgroup:{}", self.name),
         }
     }
+}
+
+/// Runs `job` on every target at once, so that one that is slow delays no other.
+pub fn in_parallel<T: Send>(
+    targets: &[Target],
+    job: impl Fn(&Target) -> anyhow::Result<T> + Sync,
+) -> Vec<anyhow::Result<T>> {
+    let job = &job;
+    std::thread::scope(|scope| {
+        let spawn = |target| std::thread::Builder::new().spawn_scoped(scope, move || job(target));
+        let threads: Vec<_> = targets.iter().map(spawn).collect();
+        let join = |thread: io::Result<std::thread::ScopedJoinHandle<_>>| {
+            thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        threads.into_iter().map(join).collect()
+    })
 }

@@ -1,0 +1,78 @@
+//! `overbook warm`
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::options::require_root;
+use super::progress::Spinner;
+use super::table::{Align, Table};
+use super::targets::{self, NamedTargets};
+use crate::linux::process::Pid;
+use crate::linux::signals::Stop;
+use crate::memory::policy::HostLimits;
+use crate::memory::warm::warm;
+use crate::target::{Name, Selection, Target};
+use crate::units::{Amount, Bytes};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    targets: NamedTargets,
+
+    /// Stop before free memory falls below this size or share [default: 10%]
+    #[arg(long, value_name = "SIZE")]
+    keep_free: Option<Amount>,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: Name,
+    pid: Option<Pid>,
+    warmed_bytes: Bytes,
+    swapped_bytes: Bytes,
+    /// What would have run short.
+    stopped_by: Option<String>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    require_root("warm")?;
+    let stop = Stop::on_signals()?;
+    let keep_free = args.keep_free.unwrap_or(HostLimits::default().keep_free);
+    let found = targets::find(Selection { specs: args.targets.specs, firecracker: true })?;
+    let spinner = Spinner::start("reading from swap".into());
+    let served = found.each("warm", |target| {
+        let done = warm(target, keep_free, &stop)?;
+        Ok(Row {
+            name: target.name.clone(),
+            pid: target.pid(),
+            warmed_bytes: done.warmed,
+            swapped_bytes: done.still_swapped,
+            stopped_by: done.stopped_by.map(|pool| pool.to_string()),
+        })
+    });
+    drop(spinner);
+    served.report(args.json, table)
+}
+
+fn table(rows: &[(Target, Row)]) -> String {
+    let columns =
+        [("TARGET", Align::Left), ("WARMED", Align::Right), ("STILL IN SWAP", Align::Right)];
+    let (mut table, mut notes) = (Table::new(&columns), String::new());
+    for (target, row) in rows {
+        table.row([
+            target.to_string(),
+            row.warmed_bytes.to_string(),
+            row.swapped_bytes.to_string(),
+        ]);
+        notes.extend(row.stopped_by.iter().map(|pool| {
+            format!("\n{target}: stopped before {pool} ran short; a lower --keep-free goes further")
+        }));
+    }
+    format!("{table}{notes}")
+}

@@ -1,0 +1,240 @@
+//! A thread for each target, so that one that is slow or stuck delays no other.
+
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::linux::signals::Stop;
+use crate::memory::policy::{Action, Observation, Order, Phase};
+use crate::memory::pools::Pool;
+use crate::memory::reading::Reading;
+use crate::memory::reclaim::Ended;
+use crate::memory::steward::Steward;
+use crate::memory::track::{Plan, TrackerKind};
+use crate::target::Target;
+use crate::units::Bytes;
+
+/// How often the counters are read while nothing else is done.
+const GLANCE_EVERY: Duration = Duration::from_secs(10);
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(16);
+
+/// What a worker has to tell.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    pub seen: Observation,
+    pub tracker: Option<TrackerKind>,
+    /// From the last window that ended, for display while the next one is open.
+    pub settled: Option<Reading>,
+    /// Why nothing can be done with the target for now, and the fix.
+    pub obstacle: Option<String>,
+}
+
+#[derive(Default)]
+struct Desk {
+    report: Report,
+    /// An action has been sent, and its result is not yet in the report.
+    pending: bool,
+}
+
+#[derive(Clone, Default)]
+struct SharedDesk(Arc<Mutex<Desk>>);
+
+impl SharedDesk {
+    fn lock(&self) -> MutexGuard<'_, Desk> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub struct Worker {
+    actions: Sender<Action>,
+    desk: SharedDesk,
+    stop: Stop,
+    thread: JoinHandle<()>,
+}
+
+impl Worker {
+    /// With a plan that does not evict, actions other than measuring are only pretended.
+    pub fn start(target: Target, plan: Plan) -> std::io::Result<Self> {
+        let (actions, inbox) = mpsc::channel();
+        let (desk, stop) = (SharedDesk::default(), Stop::default());
+        desk.lock().pending = true;
+        let job = Job { target, plan, inbox, desk: desk.clone(), stop: stop.clone() };
+        let thread = thread::Builder::new().name("target".into()).spawn(move || job.run())?;
+        Ok(Self { actions, desk, stop, thread })
+    }
+
+    pub fn report(&self) -> Report {
+        let desk = self.desk.lock();
+        let mut report = desk.report.clone();
+        report.seen.busy |= desk.pending;
+        report
+    }
+
+    pub fn send(&self, action: Action) {
+        self.desk.lock().pending = true;
+        let _ = self.actions.send(action);
+    }
+
+    /// The thread ends once it has put back what its tracker disturbed.
+    pub fn dismiss(self) -> JoinHandle<()> {
+        self.stop.request();
+        self.thread
+    }
+}
+
+struct Job {
+    target: Target,
+    plan: Plan,
+    inbox: Receiver<Action>,
+    desk: SharedDesk,
+    stop: Stop,
+}
+
+impl Job {
+    fn run(self) {
+        let mut retry = FIRST_RETRY;
+        loop {
+            let began = Instant::now();
+            let Err(error) = self.serve() else { return };
+            if self.stop.requested() {
+                return;
+            }
+            let mut desk = self.desk.lock();
+            let Report { seen, obstacle, .. } = &mut desk.report;
+            *seen = Observation { evicted: seen.evicted, ..Observation::default() };
+            (*obstacle, desk.pending) = (Some(format!("{error:#}")), true);
+            drop(desk);
+
+            retry = if began.elapsed() > LONGEST_RETRY { FIRST_RETRY } else { retry };
+            let again = Instant::now() + retry;
+            retry = (retry * 2).min(LONGEST_RETRY);
+            while Instant::now() < again {
+                if self.next_action(again) == Err(RecvTimeoutError::Disconnected) {
+                    return;
+                }
+            }
+        }
+    }
+
+    fn next_action(&self, until: Instant) -> Result<Action, RecvTimeoutError> {
+        self.inbox.recv_timeout(until.saturating_duration_since(Instant::now()))
+    }
+
+    /// Returns `Ok` when dismissed.
+    fn serve(&self) -> Result<()> {
+        let evicted = self.desk.lock().report.seen.evicted;
+        let mut shift = Shift {
+            steward: Steward::new(&self.target, self.plan, &self.stop)?,
+            seen: Observation { evicted, ..Observation::default() },
+            not_before: None,
+            pretended: Bytes::ZERO,
+        };
+        let mut action = Some(Action::Measure);
+        while !self.stop.requested() {
+            match action {
+                Some(action) => self.act(&mut shift, action)?,
+                None => shift.glance()?,
+            }
+            self.publish(&mut shift, action.is_some());
+            let wakes = [shift.steward.next_look(), shift.not_before];
+            let wake =
+                wakes.into_iter().flatten().fold(Instant::now() + GLANCE_EVERY, Instant::min);
+            action = match self.next_action(wake) {
+                Err(RecvTimeoutError::Disconnected) => break,
+                received => received.ok(),
+            };
+        }
+        Ok(())
+    }
+
+    fn act(&self, shift: &mut Shift, action: Action) -> Result<()> {
+        match action {
+            Action::Hold => {}
+            Action::Measure => {
+                shift.steward.begin()?;
+                shift.seen.pools = Pool::of(&self.target)?;
+                shift.seen.protected = shift.steward.protected();
+                (shift.seen.phase, shift.seen.exhausted) = (Phase::Measuring, false);
+                (shift.not_before, shift.pretended) = (None, Bytes::ZERO);
+            }
+            Action::Reclaim(order) if self.plan.evicts => shift.reclaim(order)?,
+            Action::Reclaim(order) => shift.pretended += order.bytes,
+            Action::SplitHuge if self.plan.evicts => {
+                shift.steward.split_huge()?;
+                self.act(shift, Action::Measure)?;
+            }
+            Action::SplitHuge => shift.pretended = Bytes::MAX,
+            Action::Collapse => shift.steward.collapse_hot(),
+        }
+        Ok(())
+    }
+
+    fn publish(&self, shift: &mut Shift, acted: bool) {
+        let (steward, seen) = (&shift.steward, &mut shift.seen);
+        let reading = steward.reading();
+        seen.reading = reading.as_ref().map(|reading| match shift.pretended {
+            Bytes::MAX => {
+                Reading { stranded: Bytes::ZERO, ..reading.clone() }.after_evicting(Bytes::MAX)
+            }
+            pretended => reading.after_evicting(pretended),
+        });
+        (seen.strain, seen.has_split) = (steward.strain(), steward.has_split());
+        seen.busy = shift.not_before.is_some();
+
+        let mut desk = self.desk.lock();
+        desk.pending &= !acted;
+        let settled =
+            reading.filter(|_| seen.phase == Phase::Measured).or(desk.report.settled.take());
+        desk.report = Report {
+            seen: seen.clone(),
+            tracker: Some(steward.tracker()),
+            settled,
+            obstacle: None,
+        };
+    }
+}
+
+/// A worker's state from one obstacle to the next.
+struct Shift {
+    steward: Steward,
+    seen: Observation,
+    /// When the tracker will be able to evict.
+    not_before: Option<Instant>,
+    /// What a dry run would have taken in this window; `MAX` once it would have split.
+    pretended: Bytes,
+}
+
+impl Shift {
+    fn glance(&mut self) -> Result<()> {
+        let now = Instant::now();
+        self.not_before = self.not_before.filter(|time| *time > now);
+        if self.steward.next_look().is_none_or(|due| due > now) {
+            return self.steward.counters().map(drop);
+        }
+        self.steward.look()?;
+        if self.steward.next_look().is_none() {
+            self.seen.phase = Phase::Measured;
+        }
+        Ok(())
+    }
+
+    fn reclaim(&mut self, mut order: Order) -> Result<()> {
+        // The order was given on the last report, and the guest may have woken since.
+        self.steward.counters()?;
+        let unreported = self.steward.strain().refaults - self.seen.strain.refaults;
+        let Some(allowed) = order.refaults.checked_sub(unreported) else { return Ok(()) };
+        order.refaults = allowed;
+        let (evicted, ended) = self.steward.reclaim(&order)?;
+        self.seen.evicted += evicted;
+        match ended {
+            Ended::TooEarly(wait) => self.not_before = Some(Instant::now() + wait),
+            Ended::Exhausted | Ended::Protected => self.seen.exhausted = true,
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! A target's counters: what it holds, what it costs the host, and how much it is suffering.
+
+use std::io;
+use std::time::Duration;
+
+use crate::linux::cgroup::Version;
+use crate::linux::memcg::Memcg;
+use crate::linux::meminfo::MemInfo;
+use crate::linux::root::{Root, field};
+use crate::linux::swap::zram_occupied;
+use crate::target::Target;
+use crate::units::Bytes;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    /// The memory that swap could take.
+    pub held: Bytes,
+    /// Its cgroup's charge, if it has one to itself.
+    pub charge: Option<Bytes>,
+    major_faults: u64,
+    anon_refaults: u64,
+    pub stalled: Option<Duration>,
+}
+
+impl Counters {
+    /// By the larger of two counters: under MGLRU one misses some, and the other misses
+    /// whatever readahead brings in.
+    pub fn refaults_since(&self, earlier: &Self) -> u64 {
+        let major = self.major_faults.saturating_sub(earlier.major_faults);
+        major.max(self.anon_refaults.saturating_sub(earlier.anon_refaults))
+    }
+
+    pub fn stalled_since(&self, earlier: &Self) -> Duration {
+        self.stalled.unwrap_or_default().saturating_sub(earlier.stalled.unwrap_or_default())
+    }
+}
+
+/// Reads the cgroup where the target has its own, and otherwise its processes.
+pub fn counters(target: &Target, own: Option<&Memcg>) -> io::Result<Counters> {
+    if let Some(memcg) = own {
+        let stat = memcg.stat()?;
+        return Ok(Counters {
+            held: stat.swappable,
+            charge: Some(memcg.charge()?),
+            major_faults: stat.major_faults,
+            anon_refaults: stat.anon_refaults,
+            stalled: (memcg.cgroup().version() == Version::V2).then(|| memcg.stalled()).flatten(),
+        });
+    }
+    let mut counters = Counters::default();
+    for process in target.processes()? {
+        let status = process.read("status").unwrap_or_default();
+        let resident = ["RssAnon", "RssShmem"].iter().filter_map(|key| field(&status, key));
+        counters.held += Bytes::kib(resident.sum());
+        counters.major_faults += process.stat().map_or(0, |stat| stat.major_faults);
+    }
+    Ok(counters)
+}
+
+/// Swap that is itself in memory, and that the cgroup's charge does not show.
+#[derive(Clone, Copy, Debug)]
+pub struct Compression {
+    occupied: Bytes,
+    swap_used: Bytes,
+}
+
+impl Compression {
+    pub fn now(own: Option<&Memcg>) -> io::Result<Self> {
+        let (root, host) = (Root::host(), MemInfo::read(&Root::host())?);
+        let zswap_is_charged = own.is_some_and(|memcg| memcg.cgroup().version() == Version::V2);
+        let zswap = if zswap_is_charged { Bytes::ZERO } else { host.zswap };
+        Ok(Self { occupied: zram_occupied(&root) + zswap, swap_used: host.swap_used() })
+    }
+
+    /// What the copies of `evicted` bytes occupy. Others may have swapped meanwhile, so this
+    /// goes by the host's ratio since `earlier`.
+    pub fn cost_since(&self, earlier: &Self, evicted: Bytes) -> Bytes {
+        let swapped = (self.swap_used - earlier.swap_used).max(evicted);
+        evicted.scale((self.occupied - earlier.occupied).share_of(swapped).min(1.0))
+    }
+}

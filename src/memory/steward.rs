@@ -1,0 +1,188 @@
+//! Looks after one target's memory: its tracker, its counters and its huge pages. The one-shot
+//! commands, the demo and the daemon all act through it.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use super::gauge::{self, Counters};
+use super::huge::{HugePages, IN_USE, MOSTLY_HOT};
+use super::obstacle;
+use super::reading::Reading;
+use super::track::{self, Eviction, Plan, Tracker, TrackerKind};
+use crate::linux::memcg::Memcg;
+use crate::linux::process::Exited;
+use crate::linux::signals::Stop;
+use crate::target::Target;
+use crate::units::Bytes;
+
+/// What a target has been through since it was first watched.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Strain {
+    /// Pages that came back from swap, the tracker's own apart.
+    pub refaults: u64,
+    /// Time spent waiting for memory; zero where the kernel does not report it.
+    pub stalled: Duration,
+}
+
+pub struct Steward {
+    pub(super) target: Target,
+    pub(super) plan: Plan,
+    pub(super) stop: Stop,
+    pub(super) memcg: Option<Memcg>,
+    tracker: Box<dyn Tracker>,
+    counters: Counters,
+    strain: Strain,
+    reading: Option<Reading>,
+    next_look: Option<Instant>,
+    held_at_begin: Bytes,
+    evicted_since_begin: Bytes,
+    /// Split on purpose, to free their cold parts.
+    split: HugePages,
+    /// Huge when eviction began, and meant to stay so if they are in use.
+    whole: Option<HugePages>,
+}
+
+impl Steward {
+    pub fn new(target: &Target, plan: Plan, stop: &Stop) -> Result<Self> {
+        let tracker = track::choose(target, plan)?;
+        let memcg = target.own_memcg().ok();
+        Ok(Self {
+            counters: gauge::counters(target, memcg.as_ref())?,
+            target: target.clone(),
+            plan,
+            stop: stop.clone(),
+            memcg,
+            tracker,
+            strain: Strain::default(),
+            reading: None,
+            next_look: None,
+            held_at_begin: Bytes::ZERO,
+            evicted_since_begin: Bytes::ZERO,
+            split: HugePages::default(),
+            whole: None,
+        })
+    }
+
+    pub fn tracker(&self) -> TrackerKind {
+        self.tracker.kind()
+    }
+
+    /// Watches for one whole window.
+    pub fn measure(&mut self) -> Result<Reading> {
+        self.begin()?;
+        while let Some(due) = self.next_look {
+            self.stop.sleep(due.saturating_duration_since(Instant::now()))?;
+            self.look()?;
+        }
+        self.reading.clone().context("the tracker gave no reading")
+    }
+
+    pub fn begin(&mut self) -> Result<()> {
+        self.rest();
+        self.reading = None;
+        self.held_at_begin = self.counters()?.held;
+        self.evicted_since_begin = Bytes::ZERO;
+        let first_look = self.tracker.begin()?;
+        self.next_look = Some(Instant::now() + first_look);
+        Ok(())
+    }
+
+    /// When `look` is due; `None` outside a window.
+    pub fn next_look(&self) -> Option<Instant> {
+        self.next_look
+    }
+
+    pub fn look(&mut self) -> Result<()> {
+        self.next_look = None;
+        obstacle::check_state(&self.target)?;
+        let progress = self.tracker.advance()?;
+        self.reading = progress.reading.or(self.reading.take());
+        self.next_look = progress.again_in.map(|delay| Instant::now() + delay);
+        self.counters().map(drop)
+    }
+
+    /// Ends the window, and heals what it and any eviction have split unasked.
+    pub fn rest(&mut self) {
+        self.next_look = None;
+        self.tracker.rest();
+        let mut broken = self.tracker.take_split();
+        broken.absorb(self.whole.take().unwrap_or_default());
+        broken.mend(IN_USE, &Stop::default());
+        self.split.absorb(broken);
+    }
+
+    /// The latest reading, less what has been evicted since, by us or by the kernel.
+    pub fn reading(&self) -> Option<Reading> {
+        let gone = self.evicted_since_begin.max(self.held_at_begin - self.counters.held);
+        self.reading.as_ref().map(|reading| reading.after_evicting(gone))
+    }
+
+    pub fn strain(&self) -> Strain {
+        self.strain
+    }
+
+    /// Reads the counters, and brings the strain up to date.
+    pub fn counters(&mut self) -> Result<Counters> {
+        let now = gauge::counters(&self.target, self.memcg.as_ref());
+        if self.target.process().is_some_and(|process| process.is_gone()) {
+            return Err(Exited.into());
+        }
+        let (now, own_faults) = (now?, self.tracker.own_faults());
+        self.strain.refaults += now.refaults_since(&self.counters).saturating_sub(own_faults);
+        if own_faults == 0 {
+            self.strain.stalled += now.stalled_since(&self.counters);
+        }
+        self.counters = now;
+        Ok(now)
+    }
+
+    /// What the admin has protected from reclaim.
+    pub fn protected(&self) -> Bytes {
+        self.memcg.as_ref().map_or(Bytes::ZERO, Memcg::protected)
+    }
+
+    /// One small step. Gives how much left the target, too.
+    pub(super) fn evict(
+        &mut self,
+        bytes: Bytes,
+        older_than: Duration,
+    ) -> Result<(Eviction, Bytes)> {
+        let has_huge = self.reading.as_ref().is_some_and(|r| r.footprint.huge > Bytes::ZERO);
+        if has_huge && self.whole.is_none() {
+            self.whole = Some(HugePages::of(&self.target)?);
+        }
+        let before = self.counters.held;
+        let eviction = self.tracker.evict(bytes, older_than)?;
+        let gone = before - self.counters()?.held;
+        self.evicted_since_begin += gone;
+        Ok((eviction, gone))
+    }
+
+    /// Splits the target's huge pages. What is cold in them shows in the next window.
+    pub fn split_huge(&mut self) -> Result<()> {
+        obstacle::check_state(&self.target)?;
+        self.rest();
+        self.reading = None;
+        let huge = HugePages::of(&self.target)?;
+        let split = huge.split(&self.stop);
+        self.split.absorb(huge);
+        split
+    }
+
+    pub fn has_split(&self) -> bool {
+        !self.split.is_empty()
+    }
+
+    /// Collapses the split huge pages that have stayed in memory while the cold ones went.
+    pub fn collapse_hot(&mut self) {
+        self.rest();
+        self.split.mend(MOSTLY_HOT, &self.stop);
+    }
+}
+
+impl Drop for Steward {
+    fn drop(&mut self) {
+        self.rest();
+    }
+}

@@ -1,0 +1,124 @@
+//! Draws pages at random, spread evenly over a target's resident memory.
+
+use std::io;
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use crate::linux::maps::span;
+use crate::linux::pagemap::PageState;
+use crate::linux::process::Process;
+use crate::linux::root::field;
+use crate::memory::huge::huge_size;
+use crate::memory::reading::Footprint;
+use crate::memory::survey::survey;
+use crate::target::Target;
+use crate::units::{Bytes, Pages, page_size};
+
+/// A base page on its own, or several from one huge page. Sampling splits a huge page, and
+/// healing it means copying it, so each that is split has to yield more than one page.
+pub struct Cluster {
+    pub process: Arc<Process>,
+    pub huge_page: Option<u64>,
+    pub pages: Vec<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Effort {
+    pub pages: u64,
+    /// A small target gives no more than one page in this many...
+    pub sparseness: u64,
+    /// ...but at least this many pages.
+    pub least_pages: u64,
+    pub huge_pages: u64,
+}
+
+/// Picks one unit at random from each `stride` units of a stream.
+struct Strata {
+    stride: u64,
+    next: u64,
+    seen: u64,
+}
+
+impl Strata {
+    fn new(stride: u64, rng: &mut Rng) -> Self {
+        let stride = stride.max(1);
+        Self { stride, next: rng.u64(..stride), seen: 0 }
+    }
+
+    /// The picks among the next `count` units, counted from the first of them.
+    fn pick(&mut self, count: u64, rng: &mut Rng) -> Vec<u64> {
+        let mut picks = Vec::new();
+        while self.next < self.seen + count {
+            picks.push(self.next - self.seen);
+            self.next = (self.next / self.stride + 1) * self.stride + rng.u64(..self.stride);
+        }
+        self.seen += count;
+        picks
+    }
+}
+
+/// The clusters, in address order, and the memory that they stand for.
+pub fn draw(
+    target: &Target,
+    effort: Effort,
+    rng: &mut Rng,
+) -> io::Result<(Vec<Cluster>, Footprint)> {
+    let (page, huge) = (page_size().0, huge_size());
+    let Pages(resident) = rough_resident(target)?.pages();
+    let wanted = (resident / effort.sparseness).clamp(effort.least_pages, effort.pages);
+    let Pages(per_huge) = huge.pages();
+    let mut base_strata = Strata::new(resident / wanted, rng);
+    let mut huge_strata = Strata::new((resident / per_huge).div_ceil(effort.huge_pages), rng);
+    let from_each = (huge_strata.stride * per_huge).div_ceil(base_strata.stride);
+
+    let mut clusters = Vec::new();
+    let footprint = survey(target, |space, run, state| {
+        let mut add = |huge_page, pages| {
+            clusters.push(Cluster { process: space.process.clone(), huge_page, pages });
+        };
+        match state {
+            PageState::Swapped => {}
+            PageState::Present => {
+                for index in base_strata.pick(span(&run).pages().0, rng) {
+                    add(None, vec![run.start + index * page]);
+                }
+            }
+            PageState::Huge => {
+                for index in huge_strata.pick(span(&run).0 / huge.0, rng) {
+                    let start = run.start + index * huge.0;
+                    let parts = Strata::new(per_huge / from_each, rng).pick(per_huge, rng);
+                    add(Some(start), parts.into_iter().map(|part| start + part * page).collect());
+                }
+            }
+        }
+    })?;
+    Ok((clusters, footprint))
+}
+
+/// From counters, which spares a second pass over the page tables. It only sets the stride.
+fn rough_resident(target: &Target) -> io::Result<Bytes> {
+    let resident = |process: &Arc<Process>| {
+        let status = process.read("status").unwrap_or_default();
+        Bytes::kib(["RssAnon", "RssShmem"].iter().filter_map(|key| field(&status, key)).sum())
+    };
+    Ok(target.processes()?.iter().map(resident).sum())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_stratum_gives_one_pick_however_the_stream_is_cut() {
+        let mut rng = Rng::with_seed(1);
+        let (mut strata, mut picks, mut seen) = (Strata::new(10, &mut rng), Vec::new(), 0);
+        while seen < 10_000 {
+            let count = rng.u64(1..40).min(10_000 - seen);
+            picks.extend(strata.pick(count, &mut rng).into_iter().map(|pick| seen + pick));
+            seen += count;
+        }
+        assert!(picks.iter().map(|pick| pick / 10).eq(0..1000));
+        assert!((0..10).all(|place| picks.iter().filter(|pick| *pick % 10 == place).count() > 60));
+    }
+}

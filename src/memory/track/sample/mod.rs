@@ -1,0 +1,168 @@
+//! The `sample` tracker: pages out a few pages at random, and counts those that come back.
+//!
+//! It sees guests on any kernel, because a guest cannot use a page that is not mapped. It learns
+//! how much is cold but not where, so the kernel's LRU picks the pages to evict.
+
+mod draw;
+mod estimate;
+mod window;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+
+use self::draw::Effort;
+use self::window::Window;
+use super::{Eviction, Plan, Progress, Tracker, TrackerKind};
+use crate::memory::huge::HugePages;
+use crate::memory::lru::Lru;
+use crate::memory::obstacle;
+use crate::memory::reading::Reading;
+use crate::target::Target;
+use crate::units::Bytes;
+
+const TO_MEASURE: Effort = Effort { pages: 2048, sparseness: 8, least_pages: 256, huge_pages: 512 };
+/// Sparse, so that the sample's own faults stay small beside the refault budget.
+const TO_RECLAIM: Effort = Effort { sparseness: 64, ..TO_MEASURE };
+const TO_WATCH: Effort = Effort { pages: 1024, sparseness: 64, least_pages: 128, huge_pages: 64 };
+
+/// Huge pages in use that a continuous sample keeps split, to see how much of each is hot.
+const KEPT_SPLIT: usize = 4;
+const PROBED_WHOLE: usize = 8;
+/// Most of what is hot has come back by then, so its huge pages can be healed.
+const FIRST_LOOK: Duration = Duration::from_millis(250);
+
+pub struct Sample {
+    target: Target,
+    plan: Plan,
+    rng: Rng,
+    window: Option<Window>,
+    /// The ages at which the window is still to be looked at, the last first.
+    looks: Vec<Duration>,
+    looks_taken: usize,
+    lru: Option<Lru>,
+    evicted: bool,
+    split: HugePages,
+    faults: u64,
+}
+
+impl Sample {
+    pub fn new(target: &Target, plan: Plan) -> Result<Self> {
+        obstacle::check_paging(target)?;
+        if plan.evicts {
+            obstacle::reclaimable_memcg(target)?;
+        }
+        Ok(Self {
+            target: target.clone(),
+            plan,
+            rng: Rng::new(),
+            window: None,
+            looks: Vec::new(),
+            looks_taken: 0,
+            lru: None,
+            evicted: false,
+            split: HugePages::default(),
+            faults: 0,
+        })
+    }
+
+    /// Primes early in the window, so that its wait mostly overlaps the sample's; but only if
+    /// something looks cold, since priming costs a pass over every page.
+    fn prime_if_promising(&mut self, reading: &Reading, age: Duration) -> Result<()> {
+        match &mut self.lru {
+            Some(lru) if !lru.is_primed() && reading.takeable(age) > reading.margin.scale(2.0) => {
+                lru.prime()
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Tracker for Sample {
+    fn kind(&self) -> TrackerKind {
+        TrackerKind::Sample
+    }
+
+    fn begin(&mut self) -> Result<Duration> {
+        self.rest();
+        obstacle::check_paging(&self.target)?;
+        let memcg = self.plan.evicts.then(|| obstacle::reclaimable_memcg(&self.target));
+        self.lru = memcg.transpose()?.map(Lru::new);
+        let effort = match self.plan {
+            Plan { continuous: true, .. } => TO_WATCH,
+            Plan { evicts: true, .. } => TO_RECLAIM,
+            _ => TO_MEASURE,
+        };
+        let window = self.window.insert(Window::open(&self.target, effort, &mut self.rng)?);
+        ensure!(
+            window.unseen() < 0.9,
+            "its memory is shared with other processes, so none of it can be paged out to sample\n\
+             Turn on MGLRU, or stop sharing it (KSM, fork, or a vhost-user back end)."
+        );
+        self.looks = [1, 2, 4, 8].map(|part| self.plan.window / part).into();
+        self.looks.extend((self.plan.window / 16 >= FIRST_LOOK).then_some(FIRST_LOOK));
+        self.looks_taken = 0;
+        Ok(self.looks.last().copied().unwrap_or_default())
+    }
+
+    fn advance(&mut self) -> Result<Progress> {
+        let window = self.window.as_mut().context("no window has begun")?;
+        let age = self.looks.pop().context("the window has ended")?;
+        self.looks_taken += 1;
+        window.count()?;
+        let reading = window.reading_at(age);
+        let due = self.looks.last().map(|next| window.began + *next);
+        match due {
+            Some(_) if self.plan.continuous => window.heal_in_use(KEPT_SPLIT, &mut self.rng),
+            Some(_) => {}
+            None => window.heal_touched(),
+        }
+        if self.looks_taken == 1 && (self.plan.evicts || self.plan.continuous) {
+            window.probe_whole(PROBED_WHOLE, &mut self.rng)?;
+        }
+        if age >= self.plan.window / 8 && !self.looks.is_empty() {
+            self.prime_if_promising(&reading, age)?;
+        }
+        let again_in = due.map(|due| due.saturating_duration_since(std::time::Instant::now()));
+        Ok(Progress { reading: Some(reading), again_in })
+    }
+
+    fn evict(&mut self, bytes: Bytes, older_than: Duration) -> Result<Eviction> {
+        let eviction =
+            self.lru.as_mut().context("no window has begun")?.evict(bytes, older_than)?;
+        self.evicted |= eviction == Eviction::Tried;
+        Ok(eviction)
+    }
+
+    fn own_faults(&mut self) -> u64 {
+        if let Some(window) = &mut self.window {
+            if !self.looks.is_empty() {
+                let _ = window.count();
+            }
+            self.faults += std::mem::take(&mut window.faults);
+        }
+        std::mem::take(&mut self.faults)
+    }
+
+    fn rest(&mut self) {
+        let Some(mut window) = self.window.take() else { return };
+        if std::mem::take(&mut self.evicted) {
+            window.heal_touched();
+            self.split.absorb(window.release_quiet());
+            self.faults += window.faults;
+        } else {
+            self.faults += window.put_back();
+        }
+    }
+
+    fn take_split(&mut self) -> HugePages {
+        std::mem::take(&mut self.split)
+    }
+}
+
+impl Drop for Sample {
+    fn drop(&mut self) {
+        self.rest();
+    }
+}
