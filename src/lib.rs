@@ -6,6 +6,8 @@ mod bench;
 mod cli;
 mod cpu;
 mod daemon;
+mod demo;
+mod doctor;
 mod load;
 mod memory;
 mod qemu;

@@ -1,6 +1,8 @@
 //! Arguments in, rendered results out. Each command has a file; the work is done further down.
 
 mod bench;
+mod demo;
+mod doctor;
 mod lab;
 mod load;
 mod options;
@@ -36,6 +38,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Start a few microVMs, reclaim their cold memory, and show what that saved
+    Demo(demo::Args),
+    /// Show what this host can do, and how to fix what it can't
+    Doctor(doctor::Args),
     /// List the KVM VMs on this host
     Vms(vms::Args),
     /// Measure how much of each target is hot
@@ -69,6 +75,8 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
+        Command::Demo(args) => demo::run(args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Vms(args) => vms::run(args),
         Command::Wss(args) => wss::run(args),
         Command::Reclaim(args) => reclaim::run(args),

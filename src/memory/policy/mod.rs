@@ -7,6 +7,8 @@ mod budget;
 mod decision;
 mod limits;
 mod round;
+#[cfg(test)]
+mod simulation;
 
 use std::collections::BTreeMap;
 use std::time::Duration;

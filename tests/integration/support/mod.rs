@@ -6,6 +6,7 @@ pub mod lab;
 pub mod memcached;
 pub mod program;
 pub mod sysroot;
+pub mod vm;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -35,6 +36,9 @@ pub fn reference_data(path: &str) -> Option<PathBuf> {
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
+
+/// For `wait_until`, on a machine that may be very busy.
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Polls until `done`. The limit only guards against a hang: it is no speed target.
 #[track_caller]

@@ -1,0 +1,143 @@
+//! `overbook demo`
+
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::options::{StateDir, require_root};
+use super::output;
+use super::table::{Align, Table};
+use crate::demo::{Demo, GuestResult};
+use crate::linux::journal::Journal;
+use crate::linux::signals::Stop;
+use crate::load::guest::Backing;
+use crate::load::microvm::kvm_available;
+use crate::target::{Finder, Selection};
+use crate::units::Bytes;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Add a temporary swap file without asking, though other VMs are running
+    #[arg(short, long)]
+    yes: bool,
+
+    /// Add the temporary swap file here, even if the host has swap [default: /var/tmp, if needed]
+    #[arg(long, value_name = "DIR")]
+    swap_dir: Option<PathBuf>,
+
+    /// Run the workload in plain processes
+    #[arg(long)]
+    no_kvm: bool,
+
+    #[command(flatten)]
+    state: StateDir,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    require_root("demo")?;
+    // First, since it clears up after a killed run, whose swap file must not count as the host's.
+    let journal = Journal::open(&args.state.state_dir)?;
+    let without_kvm = |cause: &anyhow::Error| {
+        let cause = format!("{cause:#}");
+        let cause = cause.lines().next().unwrap_or_default();
+        tracing::warn!("{cause}\nThe same workload runs in plain processes instead.");
+    };
+    let kvm = !args.no_kvm && kvm_available().inspect_err(without_kvm).is_ok();
+    let guest_size = Demo::guest_size()?;
+    let swap_dirs = match args.swap_dir {
+        Some(dir) => vec![dir],
+        None if Demo::host_has_swap_for(guest_size) => Vec::new(),
+        None => vec!["/var/tmp".into(), args.state.state_dir],
+    };
+    if !swap_dirs.is_empty() && !args.yes {
+        agree_to_swap()?;
+    }
+
+    let (stop, began) = (Stop::on_signals()?, Instant::now());
+    let mut step = |what| tracing::info!("[{:4.1}s] {what}", began.elapsed().as_secs_f64());
+    let guests = Demo { kvm, guest_size, swap_dirs }.run(&journal, &stop, &mut step)?;
+    if args.json {
+        output::json(&json!({"kvm": kvm, "guests": guests}))?;
+    } else {
+        output::line(render(&guests))?;
+    }
+    let bad: u64 = guests.iter().map(|guest| guest.bad_pages).sum();
+    ensure!(bad == 0, "{bad} pages came back changed\nCheck the swap device and the memory.");
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Swap is host-wide: once there is some, the kernel may put other VMs' pages in it.
+fn agree_to_swap() -> Result<()> {
+    let others =
+        Finder::new(Selection { firecracker: true, ..Selection::default() }).find()?.targets;
+    let Some(first) = others.first() else { return Ok(()) };
+    let who = match others.len() {
+        1 => format!("{first} is"),
+        count => format!("{first} and {} more VMs are", count - 1),
+    };
+    let situation =
+        format!("the demo needs a temporary swap file, and {who} running and could be swapped too");
+    ensure!(io::stdin().is_terminal(), "{situation}\nPass --yes to allow it.");
+    write!(io::stderr(), "{situation}.\nAdd it for the next minute? [y/N] ")?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    ensure!(
+        ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
+        "cancelled; nothing was changed"
+    );
+    Ok(())
+}
+
+fn render(guests: &[GuestResult]) -> String {
+    use Align::{Left, Right};
+    let mut table = Table::new(&[
+        ("GUEST", Left),
+        ("PAGES", Left),
+        ("TRUE HOT", Right),
+        ("MEASURED", Right),
+        ("MEMORY", Right),
+        ("SPEED, M HOPS/S", Right),
+        ("DATA", Left),
+    ]);
+    for guest in guests {
+        let pages = match guest.pages {
+            Backing::Base => "base",
+            Backing::Thp => "huge",
+            Backing::Memfd => "memfd",
+        };
+        table.row([
+            guest.name.clone(),
+            pages.into(),
+            format!("{:.0} MiB", guest.true_hot_bytes.as_mib()),
+            format!("{:.0} ± {:.0} MiB", guest.hot_bytes.as_mib(), guest.margin_bytes.as_mib()),
+            format!("{:.0} → {:3.0} MiB", guest.before_bytes.as_mib(), guest.after_bytes.as_mib()),
+            format!(
+                "{:.2} → {:.2}",
+                guest.hops_per_second_before / 1e6,
+                guest.hops_per_second_after / 1e6
+            ),
+            if guest.bad_pages == 0 {
+                "intact".into()
+            } else {
+                format!("{} BAD PAGES", guest.bad_pages)
+            },
+        ]);
+    }
+    let before: Bytes = guests.iter().map(|guest| guest.before_bytes).sum();
+    let freed: Bytes = guests.iter().map(|guest| guest.freed_bytes).sum();
+    let kept =
+        guests.iter().map(|guest| guest.hops_per_second_after / guest.hops_per_second_before);
+    format!(
+        "\n{table}\n\nThe host got back {freed} of {before} ({:.0}%). The guests run at {:.0}% of their speed.",
+        100.0 * freed.share_of(before),
+        100.0 * kept.sum::<f64>() / guests.len() as f64
+    )
+}
