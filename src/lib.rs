@@ -1,6 +1,9 @@
 //! Run more VMs on a Linux host.
 //!
 //! This crate is the `overbook` program. `docs/architecture.md` says what lives where.
+//! Authors of VMMs can use [`aging`] to find the cold pages of their own guests.
+
+pub mod aging;
 
 mod bench;
 mod cli;

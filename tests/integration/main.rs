@@ -6,6 +6,7 @@ mod bench_compare;
 mod bench_report;
 mod kv;
 mod lab;
+mod library;
 mod microvm;
 mod numbers;
 mod search;
