@@ -1,0 +1,336 @@
+//! `bench run` for real: the six experiments at their smallest, and what goes wrong in a run.
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::support::guest::has_kvm;
+use crate::support::memcached::has_memcached;
+use crate::support::program::{Finished, command};
+use crate::support::{is_root, lab, require, wait_until};
+
+const NEEDS_ROOT: &str = "experiments need root";
+const NEEDS_KVM: &str = "these guests need root and /dev/kvm";
+const HANG: Duration = Duration::from_secs(120);
+
+/// A directory with an experiment's file, its result and its state.
+struct Bench(TempDir);
+
+impl Bench {
+    fn new(experiment: &str) -> Self {
+        let bench = Self(tempfile::tempdir().unwrap());
+        fs::write(bench.path("mine.toml"), experiment).unwrap();
+        bench
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    fn overbook(&self, arguments: &str) -> Command {
+        let mut overbook = command(arguments.split(' '));
+        overbook.current_dir(&self.0).env("OVERBOOK_STATE_DIR", self.path("state"));
+        overbook
+    }
+
+    fn run(&self, arguments: &str) -> Finished {
+        let finished = Finished::of(&mut self.overbook(&format!("bench run {arguments} --json -o r")));
+        assert_eq!(self.journalled_cgroups(), Vec::<PathBuf>::new(), "{finished:?}");
+        finished
+    }
+
+    fn start(&self, arguments: &str) -> Child {
+        let mut run = self.overbook(&format!("bench run {arguments} --json -o r"));
+        run.process_group(0).stdout(Stdio::null()).spawn().unwrap()
+    }
+
+    fn stored_runs(&self) -> Vec<Value> {
+        runs(&Finished::of(&mut self.overbook("bench report r --json")).succeeds())
+    }
+
+    fn journalled_cgroups(&self) -> Vec<PathBuf> {
+        let files = fs::read_dir(self.path("state/journal")).into_iter().flatten().flatten();
+        let text: String = files.filter_map(|file| fs::read_to_string(file.path()).ok()).collect();
+        let lines = text.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let dirs = lines.filter_map(|line| line["change"]["dir"].as_str().map(PathBuf::from));
+        dirs.filter(|dir| dir.exists() && dir.to_string_lossy().contains("overbook-bench")).collect()
+    }
+
+    /// The processes of the run that is under way.
+    fn guests(&self) -> Vec<Pid> {
+        let dirs = self.journalled_cgroups();
+        let lists = dirs.iter().filter_map(|dir| fs::read_to_string(dir.join("cgroup.procs")).ok());
+        lists.collect::<String>().lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+    }
+}
+
+fn runs(finished: &Finished) -> Vec<Value> {
+    finished.json()["runs"].as_array().unwrap().clone()
+}
+
+#[track_caller]
+fn value(run: &Value, figure: &str) -> f64 {
+    run["values"][figure].as_f64().unwrap_or_else(|| panic!("no {figure} in {run}"))
+}
+
+/// Runs a built-in experiment once through, and checks what every run must have.
+fn tiny(arguments: &str, way: &str, figure: &str) -> Vec<Value> {
+    let runs = runs(&Bench::new("").run(&format!("{arguments} --scale tiny --rounds 1")).succeeds());
+    assert!(!runs.is_empty());
+    for run in &runs {
+        assert!(run["way"].as_str().unwrap().contains(way), "{run}");
+        assert!(value(run, figure) > 0.0, "{run}");
+        assert!(value(run, "swap_out_mib") >= 0.0 && value(run, "cores_awake") >= 0.0);
+        assert!(run["timeline"].as_array().unwrap().iter().any(|at| at["memory_bytes"] != 0));
+    }
+    runs
+}
+
+fn of_arm<'a>(runs: &'a [Value], arm: &str) -> &'a Value {
+    runs.iter().find(|run| run["arm"] == arm).unwrap()
+}
+
+#[test]
+fn memcached_is_pushed_into_swap_and_read_back() {
+    require!(is_root() && has_memcached(), "needs root and memcached");
+    let runs = tiny("memcached", "processes", "ops_per_second");
+    assert!(value(of_arm(&runs, "kernel"), "major_faults") > 0.0);
+    assert!(value(of_arm(&runs, "overbook"), "latency_p99_ms") > 0.0);
+}
+
+#[test]
+fn memcached_runs_inside_qemu() {
+    require!(is_root() && has_memcached() && lab::available(), lab::NEEDS);
+    let sizes = "--set guest_memory=256M --set memory=512M --set keys=2000";
+    let runs = tiny(&format!("memcached --arm kernel --set way=qemu {sizes}"), "QEMU", "ops_per_second");
+    assert!(value(&runs[0], "memory_mib") > 64.0, "QEMU is not in the run's cgroup");
+}
+
+#[test]
+fn spark_sorts_and_its_answer_is_checked() {
+    let has_spark = Command::new("sh").args(["-c", "command -v spark-shell"]).output().unwrap();
+    require!(is_root() && has_spark.status.success(), "needs root, and scripts/install-bench-deps");
+    tiny("spark --arm overbook", "processes", "seconds");
+}
+
+#[test]
+fn multichase_overcommits_real_guests() {
+    require!(is_root() && has_kvm(), NEEDS_KVM);
+    let runs = tiny("multichase", "KVM microVMs", "hops_per_second");
+    let kernel = of_arm(&runs, "kernel");
+    assert!(value(kernel, "memory_mib") <= 128.0 && value(kernel, "major_faults") > 0.0, "{kernel}");
+    assert!(kernel["speed"]["points"].as_array().unwrap().len() > 1);
+}
+
+#[test]
+fn ebizzy_has_the_stat_columns() {
+    require!(is_root(), NEEDS_ROOT);
+    let runs = tiny("ebizzy --case light", "processes", "records_per_second");
+    assert!(value(of_arm(&runs, "packed"), "physc") > 0.0 && value(&runs[0], "burst_p50_us") > 0.0);
+}
+
+#[test]
+fn density_measures_guests_against_their_reference() {
+    require!(is_root() && has_kvm(), NEEDS_KVM);
+    // On a busy machine any guest may look slow, so none ends the run here.
+    for run in tiny("density --case thp --set stop_below=0%", "KVM microVMs", "fill_mib_per_second") {
+        assert!(value(&run, "guests_fit") <= 3.0 && value(&run, "deaths") == 0.0, "{run}");
+        assert!(value(&run, "memory_mib") <= 72.0, "{run}");
+    }
+}
+
+#[test]
+fn aging_watches_without_reclaiming() {
+    require!(is_root() && has_kvm(), NEEDS_KVM);
+    let runs = tiny("aging", "KVM microVMs", "hops_per_second");
+    assert_eq!(value(of_arm(&runs, "unwatched"), "overbook_cpu_seconds"), 0.0);
+    assert!(runs.len() == 4 && runs.iter().all(|run| value(run, "memory_mib") > 48.0), "{runs:?}");
+}
+
+#[test]
+fn an_arm_ends_at_its_first_guest_that_is_too_slow() {
+    require!(is_root() && has_kvm(), NEEDS_KVM);
+    let sizes = "--set guests=4 --set hot=100% --set access=uniform --set memory=48M";
+    let finished = Bench::new("").run(&format!("density --scale tiny --case 4k --arm kernel {sizes}"));
+    let run = &runs(&finished.succeeds())[0];
+    assert!(value(run, "guests_fit") <= 1.0 && value(run, "slowest_guest_percent") < 90.0, "{run}");
+    let swapped = run["timeline"].as_array().unwrap().iter().map(|at| at["swapped_bytes"].as_u64());
+    assert!(swapped.max().flatten().unwrap() < 70 << 20, "a third guest was let in: {run}");
+}
+
+#[test]
+fn senpais_rule_reclaims_at_its_rate() {
+    require!(is_root() && has_kvm(), NEEDS_KVM);
+    let bench = Bench::new(
+        r#"guests = { memory = "128M" }
+        chase = { hot = "5%", duration = "3s" }
+        arms = [{ name = "senpai", senpai = { every = "100ms", step = "1%", pressure = "100%" } }]"#,
+    );
+    // Thirty steps of 1% leave three quarters. Other tests' pressure can only slow that.
+    let left = value(&runs(&bench.run("mine.toml --rounds 1").succeeds())[0], "memory_mib");
+    assert!((64.0..128.0).contains(&left), "{left}");
+}
+
+/// Each run notes its arm in `log`. While the file `hold` exists, the fourth never ends.
+const LOGGED: &str = r#"
+rounds = 4
+parameters = { rate = 100 }
+figures = [{ name = "rate", pattern = 'rate: (\S+)' }]
+
+[script]
+prepare = "sleep 1000 &"
+run = '''
+echo {{ rate }} >> log
+if [ -e hold ] && [ $(wc -l < log) = 4 ]; then touch held; sleep 1000; fi
+echo rate: {{ rate }}
+'''
+
+[[arms]]
+name = "before"
+setup = "touch is-set-up"
+teardown = "rm is-set-up"
+
+[[arms]]
+name = "after"
+parameters = { rate = 150 }
+setup = "test ! -e is-set-up; touch is-set-up"
+teardown = "rm is-set-up"
+"#;
+
+fn held_in_its_fourth_run() -> (Bench, Child) {
+    let bench = Bench::new(LOGGED);
+    fs::write(bench.path("hold"), "").unwrap();
+    let child = bench.start("mine.toml --seed 7");
+    wait_until("the fourth run is under way", HANG, || bench.path("held").exists());
+    (bench, child)
+}
+
+#[test]
+fn a_killed_experiment_resumes_without_repeating_or_losing_a_run() {
+    require!(is_root(), NEEDS_ROOT);
+    let (bench, mut child) = held_in_its_fourth_run();
+    assert!(!bench.guests().is_empty());
+    child.kill().unwrap();
+    child.wait().unwrap();
+    wait_until("its processes have gone with it", HANG, || bench.guests().is_empty());
+    let before = bench.stored_runs();
+    assert!(before.len() == 3 && bench.path("is-set-up").exists());
+
+    let resumed = bench.run("mine.toml").exits(0, &["holds 3 runs already; 5 to go", "left"]);
+    let after = runs(&resumed);
+    assert_eq!((after.len(), &after[..3]), (8, &before[..]));
+    assert_eq!(bench.read("log").lines().count(), 9, "only the run that was cut short is redone");
+    assert!(!bench.path("is-set-up").exists());
+    assert_eq!(resumed.json()["findings"][0]["arms"][1]["change"]["change_percent"], 50.0);
+
+    let arms = |runs: &[Value]| runs.iter().map(|run| run["arm"].to_string()).collect::<Vec<_>>();
+    let undisturbed = runs(&Bench::new(LOGGED).run("mine.toml --seed 7").succeeds());
+    assert_eq!(arms(&after), arms(&undisturbed));
+    let rounds: Vec<_> = arms(&after).chunks(2).map(<[_]>::to_vec).collect();
+    assert!(rounds.iter().all(|round| round[0] != round[1]), "{rounds:?}");
+    assert!(rounds.iter().any(|round| *round != rounds[0]), "the order never changes");
+}
+
+#[test]
+fn ctrl_c_cleans_up_and_records_no_failure() {
+    require!(is_root(), NEEDS_ROOT);
+    let (bench, mut child) = held_in_its_fourth_run();
+    let cgroups = bench.journalled_cgroups();
+    kill_process_group(Pid::from_child(&child), Signal::INT).unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(1));
+    assert!(!cgroups.is_empty() && cgroups.iter().all(|dir| !dir.exists()));
+    assert!(bench.stored_runs().len() == 3 && !bench.path("is-set-up").exists());
+}
+
+#[test]
+fn runs_of_a_changed_experiment_are_never_pooled() {
+    require!(is_root(), NEEDS_ROOT);
+    let bench = Bench::new(LOGGED);
+    bench.run("mine.toml --rounds 1 --arm before").succeeds();
+    bench.run("mine.toml --set rate=5").exits(1, &["before has changed", "echo 100", "echo 5"]);
+    assert_eq!(runs(&bench.run("mine.toml --rounds 1 --arm after").succeeds()).len(), 2);
+}
+
+#[test]
+fn arms_for_two_host_kernels_join_across_a_reboot() {
+    require!(is_root() && lab::available(), lab::NEEDS);
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    require!(!release.starts_with("6.1."), "the host must not run the lab's kernel");
+    let bench = Bench::new(&format!(
+        r#"rounds = 2
+        script = {{ run = "true" }}
+        arms = [{{ name = "old", kernel = "6.1" }}, {{ name = "own", kernel = "{release}" }}]"#
+    ));
+    bench.run("mine.toml").exits(0, &["old needs kernel 6.1"]);
+    let program = crate::support::program::OVERBOOK;
+    let rebooted = "lab --kernel 6.1 --accel tcg --writable . --";
+    let again = format!("{rebooted} {program} bench run mine.toml -o r --state-dir /run/state");
+    Finished::of(&mut bench.overbook(&again)).succeeds();
+    let text = Finished::of(&mut bench.overbook("bench report r")).succeeds().stdout;
+    for phrase in ["own against old", "Under 6.1.", &format!("Under {release}"), "several kernels"] {
+        assert!(text.contains(phrase), "no {phrase:?} in {text}");
+    }
+}
+
+#[test]
+fn a_dead_guest_is_a_failed_run() {
+    require!(is_root() && has_kvm(), NEEDS_KVM);
+    let bench = Bench::new(
+        r#"guests = { memory = "16M" }
+        chase = { duration = "2m", duty = "5%" }
+        arms = [{ name = "only" }]"#,
+    );
+    let mut child = bench.start("mine.toml --rounds 1");
+    wait_until("the guest runs", HANG, || !bench.guests().is_empty());
+    kill_process(bench.guests()[0], Signal::KILL).unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(1));
+    let run = &bench.stored_runs()[0];
+    assert!(run["failure"].as_str().unwrap().contains("died") && value(run, "deaths") == 1.0);
+}
+
+#[test]
+fn a_wrong_value_a_missing_figure_and_an_overrun_are_failed_runs() {
+    require!(is_root() && has_memcached(), "needs root and memcached");
+    let bench = Bench::new(
+        r#"time_limit = "{{ limit }}"
+        parameters = { limit = "2m", seed = 1, then = "echo 5 ok" }
+        figures = [{ name = "n", pattern = '(\d+) ok' }]
+        arms = [
+            { name = "sound" },
+            { name = "wrong", parameters = { seed = 2 } },
+            { name = "silent", parameters = { then = "true" } },
+            { name = "endless", parameters = { then = "sleep 1000", limit = "1s" } },
+        ]
+        [script]
+        prepare = "memcached -u root -s $SCRATCH/s & overbook load kv fill --socket $SCRATCH/s --keys 50 --wait 1m"
+        run = "overbook load kv verify --socket $SCRATCH/s --keys 50 --seed {{ seed }}; {{ then }}""#,
+    );
+    let runs = runs(&bench.run("mine.toml --rounds 1").exits(1, &["FAILED"]));
+    assert!(of_arm(&runs, "sound")["failure"].is_null());
+    for (arm, why) in [("wrong", "came back wrong"), ("silent", "no number"), ("endless", "time_limit")] {
+        assert!(of_arm(&runs, arm)["failure"].as_str().unwrap().contains(why), "{runs:?}");
+    }
+}
+
+#[test]
+fn what_the_host_lacks_is_listed_before_anything_starts() {
+    require!(is_root(), NEEDS_ROOT);
+    let bench = Bench::new(
+        r#"needs = [{ name = "frob", check = "frob --version", install = "apt install frob" }]
+        guests = { memory = "900T" }
+        script = { run = "touch ran" }
+        arms = [{ name = "only" }]"#,
+    );
+    bench.run("mine.toml").exits(1, &["needs 900 TiB of memory", "apt install frob"]);
+    assert!(!bench.path("ran").exists() && !bench.path("r").exists());
+}
