@@ -111,7 +111,8 @@ fn full_scale_has_the_sizes_of_the_published_reports() {
         ("multichase", &["64 guests of 6 GiB", ": 1.53", "-machine microvm", "--arena 4096M"]),
         ("ebizzy", &["-t 32 -S 200s", "-t 128 -S 200s", "-t 512 -S 200s", "5 rounds"]),
     ] {
-        let text = overbook(["bench", "run", name, "--scale", "full", "--dry-run"]).succeeds().stdout;
+        let text =
+            overbook(["bench", "run", name, "--scale", "full", "--dry-run"]).succeeds().stdout;
         for phrase in expected {
             assert!(text.contains(phrase), "no {phrase:?} in {text}");
         }

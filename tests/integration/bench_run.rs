@@ -44,7 +44,8 @@ impl Bench {
     }
 
     fn run(&self, arguments: &str) -> Finished {
-        let finished = Finished::of(&mut self.overbook(&format!("bench run {arguments} --json -o r")));
+        let finished =
+            Finished::of(&mut self.overbook(&format!("bench run {arguments} --json -o r")));
         assert_eq!(self.journalled_cgroups(), Vec::<PathBuf>::new(), "{finished:?}");
         finished
     }
@@ -63,14 +64,19 @@ impl Bench {
         let text: String = files.filter_map(|file| fs::read_to_string(file.path()).ok()).collect();
         let lines = text.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         let dirs = lines.filter_map(|line| line["change"]["dir"].as_str().map(PathBuf::from));
-        dirs.filter(|dir| dir.exists() && dir.to_string_lossy().contains("overbook-bench")).collect()
+        dirs.filter(|dir| dir.exists() && dir.to_string_lossy().contains("overbook-bench"))
+            .collect()
     }
 
     /// The processes of the run that is under way.
     fn guests(&self) -> Vec<Pid> {
         let dirs = self.journalled_cgroups();
         let lists = dirs.iter().filter_map(|dir| fs::read_to_string(dir.join("cgroup.procs")).ok());
-        lists.collect::<String>().lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+        lists
+            .collect::<String>()
+            .lines()
+            .filter_map(|pid| Pid::from_raw(pid.parse().ok()?))
+            .collect()
     }
 }
 
@@ -85,7 +91,8 @@ fn value(run: &Value, figure: &str) -> f64 {
 
 /// Runs a built-in experiment once through, and checks what every run must have.
 fn tiny(arguments: &str, way: &str, figure: &str) -> Vec<Value> {
-    let runs = runs(&Bench::new("").run(&format!("{arguments} --scale tiny --rounds 1")).succeeds());
+    let runs =
+        runs(&Bench::new("").run(&format!("{arguments} --scale tiny --rounds 1")).succeeds());
     assert!(!runs.is_empty());
     for run in &runs {
         assert!(run["way"].as_str().unwrap().contains(way), "{run}");
@@ -112,7 +119,8 @@ fn memcached_is_pushed_into_swap_and_read_back() {
 fn memcached_runs_inside_qemu() {
     require!(is_root() && has_memcached() && lab::available(), lab::NEEDS);
     let sizes = "--set guest_memory=256M --set memory=512M --set keys=2000";
-    let runs = tiny(&format!("memcached --arm kernel --set way=qemu {sizes}"), "QEMU", "ops_per_second");
+    let runs =
+        tiny(&format!("memcached --arm kernel --set way=qemu {sizes}"), "QEMU", "ops_per_second");
     assert!(value(&runs[0], "memory_mib") > 64.0, "QEMU is not in the run's cgroup");
 }
 
@@ -128,7 +136,10 @@ fn multichase_overcommits_real_guests() {
     require!(is_root() && has_kvm(), NEEDS_KVM);
     let runs = tiny("multichase", "KVM microVMs", "hops_per_second");
     let kernel = of_arm(&runs, "kernel");
-    assert!(value(kernel, "memory_mib") <= 128.0 && value(kernel, "major_faults") > 0.0, "{kernel}");
+    assert!(
+        value(kernel, "memory_mib") <= 128.0 && value(kernel, "major_faults") > 0.0,
+        "{kernel}"
+    );
     assert!(kernel["speed"]["points"].as_array().unwrap().len() > 1);
 }
 
@@ -143,7 +154,8 @@ fn ebizzy_has_the_stat_columns() {
 fn density_measures_guests_against_their_reference() {
     require!(is_root() && has_kvm(), NEEDS_KVM);
     // On a busy machine any guest may look slow, so none ends the run here.
-    for run in tiny("density --case thp --set stop_below=0%", "KVM microVMs", "fill_mib_per_second") {
+    for run in tiny("density --case thp --set stop_below=0%", "KVM microVMs", "fill_mib_per_second")
+    {
         assert!(value(&run, "guests_fit") <= 3.0 && value(&run, "deaths") == 0.0, "{run}");
         assert!(value(&run, "memory_mib") <= 72.0, "{run}");
     }
@@ -161,7 +173,8 @@ fn aging_watches_without_reclaiming() {
 fn an_arm_ends_at_its_first_guest_that_is_too_slow() {
     require!(is_root() && has_kvm(), NEEDS_KVM);
     let sizes = "--set guests=4 --set hot=100% --set access=uniform --set memory=48M";
-    let finished = Bench::new("").run(&format!("density --scale tiny --case 4k --arm kernel {sizes}"));
+    let finished =
+        Bench::new("").run(&format!("density --scale tiny --case 4k --arm kernel {sizes}"));
     let run = &runs(&finished.succeeds())[0];
     assert!(value(run, "guests_fit") <= 1.0 && value(run, "slowest_guest_percent") < 90.0, "{run}");
     let swapped = run["timeline"].as_array().unwrap().iter().map(|at| at["swapped_bytes"].as_u64());
@@ -277,7 +290,8 @@ fn arms_for_two_host_kernels_join_across_a_reboot() {
     let again = format!("{rebooted} {program} bench run mine.toml -o r --state-dir /run/state");
     Finished::of(&mut bench.overbook(&again)).succeeds();
     let text = Finished::of(&mut bench.overbook("bench report r")).succeeds().stdout;
-    for phrase in ["own against old", "Under 6.1.", &format!("Under {release}"), "several kernels"] {
+    for phrase in ["own against old", "Under 6.1.", &format!("Under {release}"), "several kernels"]
+    {
         assert!(text.contains(phrase), "no {phrase:?} in {text}");
     }
 }
@@ -317,7 +331,9 @@ fn a_wrong_value_a_missing_figure_and_an_overrun_are_failed_runs() {
     );
     let runs = runs(&bench.run("mine.toml --rounds 1").exits(1, &["FAILED"]));
     assert!(of_arm(&runs, "sound")["failure"].is_null());
-    for (arm, why) in [("wrong", "came back wrong"), ("silent", "no number"), ("endless", "time_limit")] {
+    for (arm, why) in
+        [("wrong", "came back wrong"), ("silent", "no number"), ("endless", "time_limit")]
+    {
         assert!(of_arm(&runs, arm)["failure"].as_str().unwrap().contains(why), "{runs:?}");
     }
 }

@@ -3,7 +3,9 @@
 #![allow(clippy::unwrap_used, clippy::print_stderr)]
 
 mod bench_compare;
+mod bench_files;
 mod bench_report;
+mod bench_run;
 mod kv;
 mod lab;
 mod library;
