@@ -87,16 +87,15 @@ impl Generations {
     fn apply(&mut self, index: u64, harvest: &Harvest) {
         let (words, version) = self.storage(index);
         let mut block = load(words);
-        let was_unseen = block.is_unseen();
-        block.merge(harvest);
-        if was_unseen && block.is_unseen() {
+        if (harvest.used | harvest.idle).is_empty() && block.known().is_empty() {
             return;
         }
+        block.merge(harvest);
         let before = version.load(Relaxed);
         version.store(before.wrapping_add(1), Relaxed);
         fence(Release);
-        for (word, value) in words.iter().zip(block.0.as_flattened()) {
-            word.store(*value, Relaxed);
+        for (index, word) in words.iter().enumerate() {
+            word.store(block.0[index / WORDS].0[index % WORDS], Relaxed);
         }
         version.store(before.wrapping_add(2), Release);
     }
@@ -123,22 +122,14 @@ impl Table {
             return State::UNSEEN;
         };
         let planes =
-            self.read(index).0.map(|plane| (plane[bit as usize / 64] >> (bit % 64) & 1) as u8);
+            self.read(index).0.map(|plane| (plane.0[bit as usize / 64] >> (bit % 64) & 1) as u8);
         State(planes.iter().rfold(0, |code, bit| code << 1 | bit))
     }
 
     pub fn histogram(&self, within: Range<u64>) -> Histogram {
         let mut counts = Histogram::default();
         for (index, pages) in self.split(within) {
-            let block = self.read(index);
-            if block.is_unseen() {
-                counts.0[0].0 += pages.end - pages.start;
-                continue;
-            }
-            let pages = Mask::of(pages);
-            for (code, count) in (0..).zip(&mut counts.0) {
-                count.0 += block.select(&(code..=code)).and(pages).count();
-            }
+            self.read(index).tally(Mask::of(pages), &mut counts.0);
         }
         counts
     }
@@ -151,7 +142,7 @@ impl Table {
     ) -> impl Iterator<Item = Range<u64>> + use<'_> {
         let pieces = self.split(within).flat_map(move |(index, pages)| {
             let first = index * block::PAGES;
-            let found = self.read(index).select(&codes(&states)).and(Mask::of(pages));
+            let found = self.read(index).select(&codes(&states)) & Mask::of(pages);
             found.pieces().map(move |piece| first + piece.start..first + piece.end)
         });
         let mut pieces = pieces.peekable();
@@ -187,8 +178,8 @@ impl Table {
             let mut density = Density { pages: pages.clone(), hot: Pages(0), known: Pages(0) };
             for (index, pages) in self.split(pages) {
                 let (block, pages) = (self.read(index), Mask::of(pages));
-                density.hot.0 += block.select(&codes(&hot)).and(pages).count();
-                density.known.0 += block.select(&codes(&State::KNOWN)).and(pages).count();
+                density.hot.0 += (block.select(&codes(&hot)) & pages).count();
+                density.known.0 += (block.known() & pages).count();
             }
             density
         };
@@ -231,5 +222,7 @@ impl Table {
 /// Atomic loads never vectorise, so the arithmetic is done on a copy.
 #[inline]
 fn load(words: &[AtomicU64; PLANES * WORDS]) -> Block {
-    Block(array::from_fn(|plane| array::from_fn(|word| words[plane * WORDS + word].load(Relaxed))))
+    Block(array::from_fn(|plane| {
+        Mask(array::from_fn(|word| words[plane * WORDS + word].load(Relaxed)))
+    }))
 }
