@@ -56,7 +56,7 @@ impl Mapping {
 
     fn anonymous(size: Bytes) -> io::Result<Self> {
         let mapping = Self::reserve(size)?;
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: this replaces part of a reservation that `mapping` owns and has not lent out.
         unsafe { mmap_anonymous(mapping.start, mapping.len, READ_WRITE, flags) }?;
         Ok(mapping)

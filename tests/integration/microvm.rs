@@ -200,6 +200,19 @@ fn an_impossible_guest_is_bad_usage() {
 }
 
 #[test]
+fn a_guest_far_larger_than_the_host_starts_only_if_little_is_filled() {
+    let host = rustix::system::sysinfo();
+    if (host.totalram + host.totalswap) as f64 * f64::from(host.mem_unit) < 1e12 {
+        overbook("load microvm --memory 1T --pages memfd".split(' '))
+            .exits(1, &["cannot fill 1 TiB"]);
+    }
+    require!(has_kvm(), "no /dev/kvm");
+    let mut guest = Guest::start(&["--memory", "48G", "--fill", "8M"]);
+    run_for(&mut guest, 10_000);
+    guest.assert_intact();
+}
+
+#[test]
 fn a_timed_run_outlives_its_stdin_and_ends_by_verifying() {
     let args = "load chase --arena 8M --duration 300ms --report-every 50ms --json";
     let run = overbook(args.split(' ')).succeeds();

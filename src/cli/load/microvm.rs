@@ -14,7 +14,7 @@ use crate::units::{Amount, Bytes, parse_duration, parse_share};
                         touch FROM% TO%, map, used DURATION, quit.")]
 pub struct Args {
     /// The guest's name, as in vm:NAME
-    #[arg(long)]
+    #[arg(long, allow_hyphen_values = true)]
     name: Option<String>,
 
     /// Guest RAM, rounded up to 2 MiB

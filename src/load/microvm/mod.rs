@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use self::content::{HUGE_PAGE, PAGE};
 pub use self::kvm::available as kvm_available;
@@ -196,6 +196,13 @@ impl Drop for MicroVm {
 
 fn map_ram(spec: &GuestSpec) -> Result<Mapping> {
     let size = spec.ram();
+    let host = rustix::system::sysinfo();
+    let room = Bytes((host.totalram + host.totalswap) as u64).scale(host.mem_unit.into());
+    let needed = if spec.mlock { size } else { spec.filled() };
+    ensure!(
+        needed <= room,
+        "cannot fill {needed}: this host has {room} of memory and swap\nGive the guest less memory."
+    );
     let (mapped, fix) = match spec.pages {
         Backing::Base => (Mapping::base_pages(size), "Give it less memory."),
         Backing::Thp => (Mapping::huge_pages(size), "Give it less memory, or use --pages 4k."),
