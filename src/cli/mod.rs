@@ -1,18 +1,23 @@
 //! Arguments in, rendered results out. Each command has a file; the work is done further down.
 
 mod bench;
+mod check_config;
 mod demo;
 mod doctor;
 mod lab;
 mod load;
+mod manual;
 mod options;
 mod output;
+mod pause;
 mod progress;
 mod reclaim;
 mod run;
 mod stat;
+mod status;
 mod table;
 mod targets;
+mod top;
 mod topology;
 mod undo;
 mod vms;
@@ -22,7 +27,7 @@ mod wss;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Run more VMs on a Linux host.
 #[derive(Parser)]
@@ -52,6 +57,16 @@ enum Command {
     Warm(warm::Args),
     /// Keep reclaiming cold memory, and pack light load if asked
     Run(run::Args),
+    /// Show what the daemon sees and does, and why
+    Status(status::Args),
+    /// Show the same live, with or without a daemon
+    Top(top::Args),
+    /// Have the daemon leave targets alone for a while
+    Pause(pause::Args),
+    /// End a pause early
+    Resume(pause::Which),
+    /// Check a config file, and show which running VMs its rules cover
+    CheckConfig(check_config::Args),
     /// Put back whatever a killed overbook had changed
     Undo(undo::Args),
 
@@ -65,6 +80,11 @@ enum Command {
     Stat(stat::Args),
     /// Run a command under another kernel, in QEMU
     Lab(lab::Args),
+
+    /// Print a shell's completion script
+    Completions(manual::Completions),
+    /// Write the man pages
+    Man(manual::Man),
 }
 
 pub fn main() -> ExitCode {
@@ -82,6 +102,11 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Reclaim(args) => reclaim::run(args),
         Command::Warm(args) => warm::run(args),
         Command::Run(args) => run::run(args),
+        Command::Status(args) => status::run(args),
+        Command::Top(args) => top::run(args),
+        Command::Pause(args) => pause::run(args),
+        Command::Resume(which) => pause::resume(which),
+        Command::CheckConfig(args) => check_config::run(args),
         Command::Undo(args) => undo::run(args),
 
         Command::Bench(args) => bench::run(args),
@@ -89,5 +114,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Topology(args) => topology::run(args),
         Command::Stat(args) => stat::run(args),
         Command::Lab(args) => lab::run(args),
+
+        Command::Completions(args) => manual::completions(args, Cli::command()),
+        Command::Man(args) => manual::man(args, Cli::command()),
     }
 }

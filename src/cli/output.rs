@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -48,17 +49,33 @@ pub fn fail_each(errors: &[anyhow::Error]) -> ExitCode {
     errors.iter().map(fail).fold(ExitCode::SUCCESS, |_, status| status)
 }
 
+static MUTED: AtomicBool = AtomicBool::new(false);
+
+/// For a command that has the whole screen.
+pub fn mute_logging(muted: bool) {
+    MUTED.store(muted, Ordering::Relaxed);
+}
+
+/// systemd names the stream that it made, so that one which was redirected is not mistaken for it.
+fn stderr_is_the_journal() -> bool {
+    let stream = rustix::fs::fstat(io::stderr()).map(|it| format!("{}:{}", it.st_dev, it.st_ino));
+    stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
+}
+
 pub fn start_logging(verbose: bool) {
     tracing_subscriber::fmt()
         .with_max_level(if verbose { Level::DEBUG } else { Level::INFO })
         .with_writer(io::stderr)
         .log_internal_errors(false)
-        .event_format(PlainLog)
+        .event_format(PlainLog { for_journal: stderr_is_the_journal() })
         .init();
 }
 
-/// `warning: what happened`, with any further lines indented.
-struct PlainLog;
+/// `warning: what happened`, with any further lines indented. The journal gets one line for each
+/// event instead, with its syslog priority in front.
+struct PlainLog {
+    for_journal: bool,
+}
 
 impl<S, N> FormatEvent<S, N> for PlainLog
 where
@@ -71,14 +88,21 @@ where
         mut writer: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
-        let prefix = match *event.metadata().level() {
-            Level::ERROR => "error: ",
-            Level::WARN => "warning: ",
-            Level::INFO => "",
-            _ => "debug: ",
+        if MUTED.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let (prefix, priority) = match *event.metadata().level() {
+            Level::ERROR => ("error: ", 3),
+            Level::WARN => ("warning: ", 4),
+            Level::INFO => ("", 6),
+            _ => ("debug: ", 7),
         };
         let mut message = String::new();
         context.format_fields(Writer::new(&mut message), event)?;
-        writeln!(writer, "{prefix}{}", message.replace('\n', "\n  "))
+        if self.for_journal {
+            writeln!(writer, "<{priority}>{}", message.replacen('\n', ". ", 1).replace('\n', " "))
+        } else {
+            writeln!(writer, "{prefix}{}", message.replace('\n', "\n  "))
+        }
     }
 }

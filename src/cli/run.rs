@@ -1,16 +1,18 @@
 //! `overbook run`
 
+use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
 
 use super::options::{StateDir, parse_window, require_root};
+use super::output::Usage;
 use super::targets::AnyTargets;
 use crate::cpu::topology::Fill;
-use crate::daemon::{self, Settings};
-use crate::linux::signals::Stop;
-use crate::memory::policy::{HostLimits, Limits};
+use crate::daemon::config::{self, Config, HostKeys, TargetKeys, parse_listen};
+use crate::daemon::{self, Invocation};
 use crate::memory::track::TrackerKind;
 use crate::units::Amount;
 
@@ -21,6 +23,11 @@ pub struct Args {
 
     #[command(flatten)]
     state: StateDir,
+
+    /// Settings and rules for each VM; flags win over it, and SIGHUP reads it again
+    /// [default: /etc/overbook/config.toml, if it exists and --state-dir is the default]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
 
     /// Memory that has been idle for this long is cold [default: 2m]
     #[arg(long, value_name = "DURATION", value_parser = parse_window)]
@@ -39,7 +46,7 @@ pub struct Args {
     pack: bool,
 
     /// Busy threads to a small core, when packing [default: 1]
-    #[arg(long, value_name = "N", value_parser = super::topology::parse_fill, requires = "pack")]
+    #[arg(long, value_name = "N", value_parser = super::topology::parse_fill)]
     fill: Option<Fill>,
 
     /// Leave memory alone
@@ -49,21 +56,40 @@ pub struct Args {
     /// Measure, and log what would be done
     #[arg(long)]
     dry_run: bool,
+
+    /// Serve Prometheus metrics at this address, or at this port on loopback
+    #[arg(long, value_name = "ADDR", value_parser = parse_listen)]
+    listen: Option<SocketAddr>,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     require_root("run")?;
-    let (host, limits) = (HostLimits::default(), Limits::default());
-    let settings = Settings {
-        selection: args.targets.selection(),
-        state_dir: args.state.state_dir,
-        dry_run: args.dry_run,
-        reclaim: !args.no_reclaim,
-        tracker: args.tracker,
-        host: HostLimits { keep_free: args.keep_free.unwrap_or(host.keep_free), ..host },
-        limits: Limits { cold_after: args.cold_after.unwrap_or(limits.cold_after), ..limits },
-        pack: args.pack.then(|| args.fill.unwrap_or(Fill::MIN)),
+    let selection = args.targets.selection();
+    let host = HostKeys {
+        targets: Some(selection.specs).filter(|specs| !specs.is_empty()),
+        firecracker: selection.firecracker.then_some(true),
+        dry_run: args.dry_run.then_some(true),
+        keep_free: args.keep_free,
+        fill: args.fill,
+        listen: args.listen,
+        ..HostKeys::default()
     };
-    daemon::run(&settings, &Stop::on_signals()?)?;
+    let every = TargetKeys {
+        reclaim: args.no_reclaim.then_some(false),
+        pack: args.pack.then_some(true),
+        tracker: args.tracker.map(Some),
+        cold_after: args.cold_after,
+        ..TargetKeys::default()
+    };
+    let state_dir = args.state.state_dir;
+    let config = args.config.or_else(|| config::of_host(&state_dir));
+    if args.fill.is_some() && !args.pack && config.is_none() {
+        return Err(Usage("--fill says how to pack, and packing is off\nAdd --pack.".into()).into());
+    }
+    daemon::run(Invocation {
+        flags: Config { host, every, rules: Vec::new() },
+        config,
+        state_dir,
+    })?;
     Ok(ExitCode::SUCCESS)
 }

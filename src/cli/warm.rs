@@ -5,10 +5,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::options::require_root;
+use super::options::{StateDir, require_root};
 use super::progress::Spinner;
 use super::table::{Align, Table};
 use super::targets::{self, NamedTargets};
+use crate::daemon::Remote;
+use crate::daemon::status::TargetStatus;
 use crate::linux::process::Pid;
 use crate::linux::signals::Stop;
 use crate::memory::policy::HostLimits;
@@ -20,6 +22,9 @@ use crate::units::{Amount, Bytes};
 pub struct Args {
     #[command(flatten)]
     targets: NamedTargets,
+
+    #[command(flatten)]
+    state: StateDir,
 
     /// Stop before free memory falls below this size or share [default: 10%]
     #[arg(long, value_name = "SIZE")]
@@ -45,6 +50,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let stop = Stop::on_signals()?;
     let keep_free = args.keep_free.unwrap_or(HostLimits::default().keep_free);
     let found = targets::find(Selection { specs: args.targets.specs, firecracker: true })?;
+    warn_of_daemon(&args.state, found.results.iter().map(|(target, ())| target));
     let spinner = Spinner::start("reading from swap".into());
     let served = found.each("warm", |target| {
         let done = warm(target, keep_free, &stop)?;
@@ -58,6 +64,20 @@ pub fn run(args: Args) -> Result<ExitCode> {
     });
     drop(spinner);
     served.report(args.json, table)
+}
+
+fn warn_of_daemon<'a>(state: &StateDir, targets: impl Iterator<Item = &'a Target>) {
+    let Ok(status) = (Remote { state_dir: &state.state_dir }).status() else { return };
+    for target in targets {
+        let tended = status.targets.iter().find(|it| it.is(target) && it.state.may_page_out());
+        if let Some(TargetStatus { target, .. }) = tended.filter(|_| !status.daemon.dry_run) {
+            tracing::warn!(
+                "the daemon will reclaim {target} again once it looks idle\n\
+                 Pause it first: overbook pause --for 1h {}",
+                shlex::try_quote(target).unwrap_or_default()
+            );
+        }
+    }
 }
 
 fn table(rows: &[(Target, Row)]) -> String {

@@ -104,7 +104,7 @@ fn histogram(target: &Target, set: &WorkingSet) -> String {
     table.to_string()
 }
 
-fn age_label(range: &AgeRange) -> String {
+pub fn age_label(range: &AgeRange) -> String {
     let show = |seconds| show_duration(Duration::try_from_secs_f64(seconds).unwrap_or_default());
     match range.to_seconds {
         Some(to) if range.from_seconds == 0.0 => format!("within {}", show(to)),

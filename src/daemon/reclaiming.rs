@@ -1,43 +1,30 @@
 //! The daemon's memory side: gathers the workers' reports, asks the policy, and passes on its
 //! decisions. Nothing here waits for a target.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::mem::discriminant;
+use std::collections::{BTreeSet, HashMap};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::Settings;
-use super::worker::{Report, Worker};
+use super::ward::{Duty, Ward};
 use crate::linux::meminfo::MemInfo;
 use crate::linux::root::Root;
-use crate::memory::policy::{Action, Decision, Host, Limits, Policy, Reason};
+use crate::memory::policy::{Host, HostLimits, Limits, Policy, Reason};
 use crate::memory::pools::{Level, Pool};
-use crate::memory::track::Plan;
 use crate::target::{Target, TargetId};
 
 /// How long exit waits for workers to heal what they split.
 const FAREWELL: Duration = Duration::from_secs(10);
 
-/// A target in the daemon's care.
-pub struct Ward {
-    pub target: Target,
-    pub limits: Limits,
-    pub report: Report,
-    pub decision: Option<Decision>,
-    worker: Worker,
-    /// The last decision that was worth a log line.
-    logged: Option<Decision>,
-}
-
 pub struct Reclaiming {
     started: Instant,
     policy: Policy,
-    /// By the key that the policy knows them by.
-    wards: BTreeMap<u64, Ward>,
+    host: Host,
+    wards: Vec<Ward>,
     next_key: u64,
-    leaving: Vec<JoinHandle<()>>,
+    /// Dismissed workers. A target gets no new one until its last has ended.
+    leaving: HashMap<TargetId, JoinHandle<()>>,
 }
 
 impl Reclaiming {
@@ -45,137 +32,95 @@ impl Reclaiming {
         Self {
             started: Instant::now(),
             policy: Policy::default(),
-            wards: BTreeMap::new(),
+            host: Host::default(),
+            wards: Vec::new(),
             next_key: 0,
-            leaving: Vec::new(),
+            leaving: HashMap::new(),
         }
     }
 
-    pub fn set_targets(&mut self, targets: &[Target], settings: &Settings) {
-        let mut arrivals: HashMap<TargetId, &Target> =
-            targets.iter().map(|t| (t.id(), t)).collect();
-        self.leaving.retain(|thread| !thread.is_finished());
-        for (key, ward) in std::mem::take(&mut self.wards) {
-            match arrivals.remove(&ward.target.id()) {
-                Some(_) => drop(self.wards.insert(key, ward)),
-                None => self.leaving.push(ward.worker.dismiss()),
+    pub fn set_targets<'a>(&mut self, targets: impl Iterator<Item = (&'a Target, Duty, Limits)>) {
+        let mut before: HashMap<TargetId, Ward> =
+            self.wards.drain(..).map(|ward| (ward.id.clone(), ward)).collect();
+        for (target, duty, limits) in targets {
+            let known = before.remove(&target.id());
+            let mut ward = known.unwrap_or_else(|| Ward::new(target.clone(), duty, limits));
+            if ward.duty != duty {
+                self.dismiss(&mut ward);
             }
+            (ward.duty, ward.limits) = (duty, limits);
+            self.wards.push(ward);
         }
-        for target in arrivals.into_values().cloned() {
-            let limits = settings.limits;
-            let plan = Plan {
-                window: limits.cold_after,
-                evicts: !settings.dry_run,
-                continuous: true,
-                tracker: settings.tracker,
-            };
-            match Worker::start(target.clone(), plan) {
-                Ok(worker) => {
-                    let report = worker.report();
-                    let ward =
-                        Ward { target, limits, report, decision: None, worker, logged: None };
-                    self.wards.insert(self.next_key, ward);
-                    self.next_key += 1;
-                }
-                Err(error) => tracing::warn!("cannot start a thread for {target}: {error}"),
-            }
-        }
+        before.values_mut().for_each(|ward| self.dismiss(ward));
+    }
+
+    fn dismiss(&mut self, ward: &mut Ward) {
+        self.leaving.extend(ward.dismiss().map(|thread| (ward.id.clone(), thread)));
     }
 
     /// Returns whether anything is under way, so that the next round should come soon.
-    pub fn round(&mut self, settings: &Settings) -> Result<bool> {
-        self.wards.values_mut().for_each(Ward::collect_report);
-        let host = self.observe_host()?;
-        let targets: Vec<_> =
-            self.wards.iter().map(|(key, ward)| (*key, ward.limits, &ward.report.seen)).collect();
-        let decisions = self.policy.decide(self.started.elapsed(), &host, &settings.host, &targets);
+    pub fn round(&mut self, limits: &HostLimits, dry_run: bool) -> Result<bool> {
+        self.leaving.retain(|_, thread| !thread.is_finished());
+        for ward in &mut self.wards {
+            if let (Duty::Tend(plan), None) = (ward.duty, &ward.worker)
+                && !self.leaving.contains_key(&ward.id)
+            {
+                self.next_key += 1;
+                ward.hire(self.next_key, plan);
+            }
+            ward.collect_report();
+        }
+        let targets: Vec<_> = self.wards.iter().filter_map(Ward::entry).collect();
+        self.host = observe_host(targets.iter().flat_map(|(.., seen)| &seen.pools).collect())?;
+        let decisions = self.policy.decide(self.started.elapsed(), &self.host, limits, &targets);
 
         let mut under_way = false;
-        for (ward, decision) in self.wards.values_mut().zip(decisions) {
-            if decision.action != Action::Hold {
-                ward.worker.send(decision.action);
-            }
+        let tended = self.wards.iter_mut().filter(|ward| ward.worker.is_some());
+        for (ward, decision) in tended.zip(decisions) {
             under_way |=
                 matches!(decision.reason, Reason::Idle(_) | Reason::Short(_) | Reason::Queued);
-            ward.log(&decision, settings.dry_run);
-            ward.decision = Some(decision);
+            ward.carry_out(decision, dry_run);
         }
         Ok(under_way)
     }
 
-    fn observe_host(&self) -> Result<Host> {
-        let memory = MemInfo::read(&Root::host())?;
-        let in_use: BTreeSet<&Pool> =
-            self.wards.values().flat_map(|w| &w.report.seen.pools).collect();
-        let others = in_use.into_iter().filter(|pool| **pool != Pool::Host);
-        let others = others.filter_map(|pool| Some((pool.clone(), pool.level().ok()?)));
-        let whole = Level { capacity: memory.total, free: memory.available };
-        Ok(Host {
-            pools: others.chain([(Pool::Host, whole)]).collect(),
-            swap: Level { capacity: memory.swap_total, free: memory.swap_free },
-        })
+    pub fn wards(&self) -> impl Iterator<Item = &Ward> {
+        self.wards.iter()
+    }
+
+    /// Whether a dismissed worker may still be moving the target's pages.
+    pub fn is_winding_down(&self, ward: &Ward) -> bool {
+        self.leaving.get(&ward.id).is_some_and(|thread| !thread.is_finished())
+    }
+
+    /// With the budget for them.
+    pub fn refaults_per_minute(&self, ward: &Ward) -> Option<(f64, u64)> {
+        self.policy.refaults_per_minute(ward.worker.as_ref()?.0)
+    }
+
+    pub fn short_pools(&self, limits: &HostLimits) -> Vec<String> {
+        let is_short = |level: &Level| level.free < limits.keep_free.of(level.capacity);
+        let short = self.host.pools.iter().filter(|(_, level)| is_short(level));
+        short.map(|(pool, _)| pool.to_string()).collect()
     }
 }
 
-impl Ward {
-    fn collect_report(&mut self) {
-        let report = self.worker.report();
-        if report.obstacle != self.report.obstacle && !self.target.has_exited() {
-            match (&report.obstacle, &self.report.obstacle) {
-                // Only the figures in it have changed.
-                (Some(new), Some(old)) if new.split(':').next() == old.split(':').next() => {}
-                (Some(obstacle), _) => tracing::warn!("leaving {} alone: {obstacle}", self.target),
-                (None, _) => tracing::info!("{}: watching again", self.target),
-            }
-        }
-        self.report = report;
-    }
-
-    /// Logs a change of course, not every round.
-    fn log(&mut self, decision: &Decision, dry_run: bool) {
-        let routine = match (decision.action, &decision.reason) {
-            (_, Reason::Measuring | Reason::Queued) => true,
-            (Action::Hold | Action::Measure, Reason::Idle(_) | Reason::Short(_)) => true,
-            (Action::Collapse, _) => true,
-            _ => false,
-        };
-        let course = |decision: &Decision| {
-            (decision.action == Action::SplitHuge, discriminant(&decision.reason))
-        };
-        if routine || self.logged.as_ref().map(course) == Some(course(decision)) {
-            return;
-        }
-        self.logged = Some(decision.clone());
-        let (target, reason) = (&self.target, &decision.reason);
-        let would = if dry_run { "would " } else { "" };
-        let Some(reading) = &self.report.seen.reading else {
-            return tracing::info!("{target}: hold: {reason}");
-        };
-        match decision.action {
-            Action::Reclaim(order) => {
-                let cold = reading.takeable(order.older_than);
-                tracing::info!("{target}: {would}reclaim up to {cold}: {reason}");
-            }
-            Action::SplitHuge => tracing::info!("{target}: {would}split huge pages: {reason}"),
-            _ => {
-                let (resident, swapped) = (reading.footprint.resident, reading.footprint.swapped);
-                let sizes = if dry_run {
-                    String::new()
-                } else {
-                    format!(" at {resident}, with {swapped} in swap")
-                };
-                tracing::info!("{target}: hold{sizes}: {reason}");
-            }
-        }
-    }
+fn observe_host(in_use: BTreeSet<&Pool>) -> Result<Host> {
+    let memory = MemInfo::read(&Root::host())?;
+    let others = in_use.into_iter().filter(|pool| **pool != Pool::Host);
+    let others = others.filter_map(|pool| Some((pool.clone(), pool.level().ok()?)));
+    let whole = Level { capacity: memory.total, free: memory.available };
+    Ok(Host {
+        pools: others.chain([(Pool::Host, whole)]).collect(),
+        swap: Level { capacity: memory.swap_total, free: memory.swap_free },
+    })
 }
 
 impl Drop for Reclaiming {
     fn drop(&mut self) {
-        let wards = std::mem::take(&mut self.wards).into_values();
-        self.leaving.extend(wards.map(|ward| ward.worker.dismiss()));
+        self.set_targets(std::iter::empty());
         let began = Instant::now();
-        while !self.leaving.iter().all(JoinHandle::is_finished) && began.elapsed() < FAREWELL {
+        while !self.leaving.values().all(JoinHandle::is_finished) && began.elapsed() < FAREWELL {
             std::thread::sleep(Duration::from_millis(10));
         }
     }

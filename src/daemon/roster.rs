@@ -23,6 +23,10 @@ impl Roster {
         }
     }
 
+    pub fn select(&mut self, selection: Selection) {
+        self.finder.set_selection(selection);
+    }
+
     /// The new list, if it may have changed.
     pub fn refresh(&mut self) -> Result<Option<Vec<Target>>> {
         let Some(found) = self.finder.poll()? else { return Ok(None) };

@@ -68,6 +68,11 @@ impl Finder {
         }
     }
 
+    /// The next `poll` answers for it.
+    pub fn set_selection(&mut self, selection: Selection) {
+        (self.selection, self.listed) = (selection, None);
+    }
+
     /// Looks at the whole host now.
     pub fn find(&mut self) -> Result<Found> {
         self.scan()?;

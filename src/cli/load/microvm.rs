@@ -1,5 +1,6 @@
 //! `overbook load microvm`
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use crate::units::{Amount, Bytes, parse_duration, parse_share};
 pub struct Args {
     /// The guest's name, as in vm:NAME
     #[arg(long, allow_hyphen_values = true)]
-    name: Option<String>,
+    name: Option<OsString>,
 
     /// Guest RAM, rounded up to 2 MiB
     #[arg(long, value_name = "SIZE", default_value = "512M")]
@@ -71,7 +72,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let spec = GuestSpec {
-        name: args.name,
+        name: args.name.map(|name| name.to_string_lossy().into()),
         memory: args.memory,
         fill: args.fill,
         hot: args.hot,

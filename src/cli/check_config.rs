@@ -1,0 +1,98 @@
+//! `overbook check-config`
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde_json::{Map, Value, json};
+
+use super::output;
+use crate::daemon::config::{Care, Config, DEFAULT_CONFIG, Rule, Settings};
+use crate::target::{Finder, Target};
+use crate::units::{Amount, show_duration};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_name = "FILE", default_value = DEFAULT_CONFIG)]
+    config: PathBuf,
+
+    /// Print nothing unless the file is wrong
+    #[arg(short, long, conflicts_with = "json")]
+    quiet: bool,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let settings = Settings::new(&Config::default(), Config::read(&args.config)?);
+    if args.quiet {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let running = Finder::new(settings.selection.clone()).find()?.targets;
+    let usual = care_keys(settings.care_under([]));
+    let everywhere: Map<_, _> = host_keys(&settings).into_iter().chain(usual.clone()).collect();
+    let rule = |rule: &Rule| {
+        let mut keys = care_keys(settings.care_under([rule]));
+        keys.retain(|key, value| usual.get(key) != Some(value));
+        let covered = running.iter().filter(|target| rule.covers(target));
+        let names: Vec<String> = rule.names.iter().map(ToString::to_string).collect();
+        (names, keys, covered.map(Target::to_string).collect::<Vec<_>>())
+    };
+    let rules = settings.rules.iter().map(rule);
+    if args.json {
+        let as_json =
+            |(names, keys, covered)| json!({"name": names, "settings": keys, "covers": covered});
+        let rules: Vec<Value> = rules.map(as_json).collect();
+        output::json(&json!({"settings": everywhere, "rules": rules}))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    output::line(format!("{} is valid\n{}", args.config.display(), listing(&everywhere)))?;
+    for ((names, keys, covered), Rule { line, .. }) in rules.zip(&settings.rules) {
+        let covered = if covered.is_empty() { "no VM in sight".into() } else { covered.join(", ") };
+        let names = names.join(", ");
+        output::line(format!(
+            "\nrule for {names} (line {line}) covers {covered}{}",
+            listing(&keys)
+        ))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn listing(keys: &Map<String, Value>) -> String {
+    let set = keys.iter().filter(|(_, value)| !value.is_null());
+    set.map(|(key, value)| format!("\n  {key} = {value}")).collect()
+}
+
+fn keys<const N: usize>(pairs: [(&str, Value); N]) -> Map<String, Value> {
+    pairs.into_iter().map(|(key, value)| (key.into(), value)).collect()
+}
+
+fn host_keys(settings: &Settings) -> Map<String, Value> {
+    let targets: Vec<String> = settings.selection.specs.iter().map(ToString::to_string).collect();
+    keys([
+        ("targets", json!(Some(targets).filter(|targets| !targets.is_empty()))),
+        ("firecracker", json!(settings.selection.firecracker)),
+        ("dry-run", json!(settings.dry_run)),
+        ("keep-free", json!(settings.host.keep_free.to_string())),
+        ("daily-swap-writes", json!(settings.host.daily_swap_writes.to_string())),
+        ("fill", json!(settings.fill)),
+        ("listen", json!(settings.listen)),
+        ("status-group", json!(settings.status_group.as_ref().map(|group| &group.name))),
+    ])
+}
+
+fn care_keys(Care { exclude, reclaim, pack, tracker, limits }: Care) -> Map<String, Value> {
+    keys([
+        ("exclude", json!(exclude)),
+        ("reclaim", json!(reclaim)),
+        ("pack", json!(pack)),
+        ("tracker", json!(tracker.map_or("auto".into(), |tracker| tracker.to_string()))),
+        ("cold-after", json!(show_duration(limits.cold_after))),
+        ("floor", json!(limits.floor.to_string())),
+        ("refault-budget", json!(Amount::Share(limits.refault_budget).to_string())),
+        ("pressure-budget", json!(Amount::Share(limits.pressure_budget).to_string())),
+        ("priority", json!(limits.priority)),
+    ])
+}

@@ -1,0 +1,161 @@
+//! `overbook top`
+
+mod history;
+mod screen;
+mod view;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
+
+use self::screen::Screen;
+use self::view::View;
+use super::options::{StateDir, parse_window, require_root};
+use super::output::{self, Usage};
+use super::status::narrow;
+use super::targets::AnyTargets;
+use crate::daemon::config::{self, Config, Settings};
+use crate::daemon::status::Status;
+use crate::daemon::{Engine, NoDaemon, Remote};
+use crate::linux::signals::Stop;
+use crate::target::Selection;
+
+/// The longest that a signal, or a round of `top`'s own engine, waits.
+const TICK: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    targets: AnyTargets,
+
+    #[command(flatten)]
+    state: StateDir,
+
+    /// Time between updates
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = parse_window)]
+    interval: Duration,
+
+    /// Without a daemon: memory that is used within this time is hot
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_window)]
+    window: Duration,
+
+    /// Print the status as a line of JSON for each update, and draw nothing
+    #[arg(long)]
+    json: bool,
+}
+
+enum Source<'a> {
+    Daemon(Remote<'a>, Selection),
+    /// A dry run of our own.
+    Own(Box<Engine>),
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    ensure!(
+        args.json || io::stdout().is_terminal(),
+        Usage("`top` needs a terminal\nUse `overbook status`, or pass --json.".into())
+    );
+    let stop = Stop::on_signals()?;
+    let daemon = Remote { state_dir: &args.state.state_dir };
+    let mut source = Source::choose(daemon, args.targets.selection(), args.window)?;
+    if args.json {
+        stream(&mut source, args.interval, &stop)?;
+    } else {
+        show(&mut source, args.interval, &stop)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl<'a> Source<'a> {
+    fn choose(daemon: Remote<'a>, selection: Selection, window: Duration) -> Result<Self> {
+        match daemon.status() {
+            Ok(mut status) => {
+                let unknown = narrow(&mut status, &selection.specs).into_iter().next();
+                return unknown.map_or(Ok(Self::Daemon(daemon, selection)), Err);
+            }
+            Err(error) if !error.is::<NoDaemon>() => return Err(error),
+            Err(_) => require_root("top").context("no daemon is running")?,
+        }
+        // Measuring pages a little out, so what the host's config excludes stays excluded.
+        let file = config::of_host(daemon.state_dir).map(|path| Config::read(&path)).transpose()?;
+        let mut flags = Config::default();
+        flags.host.targets = Some(selection.specs).filter(|specs| !specs.is_empty());
+        flags.host.firecracker = selection.firecracker.then_some(true);
+        (flags.host.dry_run, flags.every.cold_after) = (Some(true), Some(window));
+        Ok(Self::Own(Box::new(Engine::new(Settings::new(&flags, file.unwrap_or_default())))))
+    }
+
+    /// Returns false once no target can be left.
+    fn tick(&mut self) -> Result<bool> {
+        match self {
+            Self::Daemon(..) => Ok(true),
+            Self::Own(engine) => Ok(engine.round()?.is_some()),
+        }
+    }
+
+    fn status(&self) -> Result<Status> {
+        match self {
+            Self::Own(engine) => Ok(engine.status()),
+            Self::Daemon(daemon, selection) => {
+                let mut status = daemon.status()?;
+                narrow(&mut status, &selection.specs);
+                Ok(status)
+            }
+        }
+    }
+}
+
+fn stream(source: &mut Source, interval: Duration, stop: &Stop) -> Result<()> {
+    let mut due = Instant::now();
+    while source.tick()? {
+        if Instant::now() >= due {
+            due = Instant::now() + interval;
+            output::line(serde_json::to_string(&source.status()?)?)?;
+        }
+        if stop.sleep(TICK.min(due.saturating_duration_since(Instant::now()))).is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn show(source: &mut Source, interval: Duration, stop: &Stop) -> Result<()> {
+    source.tick()?;
+    let mut view = View::new(source.status()?, matches!(source, Source::Own(_)), interval);
+    let mut screen = Screen::take()?;
+    let mut due = Instant::now() + interval;
+    while !stop.requested() && source.tick()? {
+        if Instant::now() >= due {
+            due = Instant::now() + interval;
+            view.update(source.status());
+        }
+        screen.draw(|width, height| view.lines(width, height))?;
+        if event::poll(TICK.min(due.saturating_duration_since(Instant::now())))?
+            && let Event::Key(key) = event::read()?
+            && !press(key, &mut view)
+        {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Returns false to quit.
+fn press(key: KeyEvent, view: &mut View) -> bool {
+    match key.code {
+        KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return false,
+        KeyCode::Char('q' | 'Q') | KeyCode::Esc => return false,
+        KeyCode::Up | KeyCode::Char('k') => view.step(-1),
+        KeyCode::Down | KeyCode::Char('j') => view.step(1),
+        KeyCode::PageUp => view.step(-10),
+        KeyCode::PageDown => view.step(10),
+        KeyCode::Home => view.step(isize::MIN),
+        KeyCode::End => view.step(isize::MAX),
+        KeyCode::Char('s') => view.sort_by_next(),
+        _ => {}
+    }
+    true
+}

@@ -1,0 +1,248 @@
+//! Reads the config file. It walks the TOML itself, so that every mistake has its line, and a
+//! key may be spelled in any letter case, with `-` or `_`.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result, ensure};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::value::{self, Pattern, amount, list, parse_listen, switch, text};
+use super::{Config, HostKeys, Rule, TargetKeys};
+use crate::linux::group::Group;
+use crate::memory::track::SHORTEST_WINDOW;
+use crate::text::{nearest, printable};
+use crate::units::{parse_duration, parse_share, show_duration};
+
+const VERSION: u32 = 1;
+
+type Key<T> = (&'static str, fn(&mut T, &DeValue) -> Result<()>);
+
+fn set<T>(slot: &mut Option<T>, value: T) -> Result<()> {
+    *slot = Some(value);
+    Ok(())
+}
+
+const HOST_KEYS: &[Key<HostKeys>] = &[
+    ("targets", |keys, value| {
+        let targets = list(value, value::target)?;
+        ensure!(!targets.is_empty(), "name some, or leave the key out to take every VM");
+        set(&mut keys.targets, targets)
+    }),
+    ("firecracker", |keys, value| set(&mut keys.firecracker, switch(value)?)),
+    ("dry-run", |keys, value| set(&mut keys.dry_run, switch(value)?)),
+    ("keep-free", |keys, value| set(&mut keys.keep_free, amount(value)?)),
+    ("daily-swap-writes", |keys, value| set(&mut keys.daily_swap_writes, amount(value)?)),
+    ("fill", |keys, value| {
+        let fill = text(value)?.trim().parse().ok();
+        set(&mut keys.fill, fill.context("write a whole number of threads, 1 or more")?)
+    }),
+    ("listen", |keys, value| set(&mut keys.listen, parse_listen(&text(value)?)?)),
+    ("status-group", |keys, value| set(&mut keys.status_group, Group::named(text(value)?.trim())?)),
+];
+
+const TARGET_KEYS: &[Key<TargetKeys>] = &[
+    ("exclude", |keys, value| set(&mut keys.exclude, switch(value)?)),
+    ("reclaim", |keys, value| set(&mut keys.reclaim, switch(value)?)),
+    ("pack", |keys, value| set(&mut keys.pack, switch(value)?)),
+    ("tracker", |keys, value| set(&mut keys.tracker, value::tracker(value)?)),
+    ("cold-after", |keys, value| {
+        let window = parse_duration(&text(value)?)?;
+        ensure!(window >= SHORTEST_WINDOW, "the shortest is {}", show_duration(SHORTEST_WINDOW));
+        set(&mut keys.cold_after, window)
+    }),
+    ("floor", |keys, value| set(&mut keys.floor, amount(value)?)),
+    ("refault-budget", |keys, value| set(&mut keys.refault_budget, parse_share(&text(value)?)?)),
+    ("pressure-budget", |keys, value| set(&mut keys.pressure_budget, parse_share(&text(value)?)?)),
+    ("priority", |keys, value| {
+        let priority = text(value)?.trim().parse().ok();
+        set(&mut keys.priority, priority.context("write a whole number, such as -1 or 10")?)
+    }),
+];
+
+#[derive(Debug, thiserror::Error)]
+#[error("line {line}: {what}")]
+pub struct Mistake {
+    line: usize,
+    what: String,
+}
+
+struct Entry<'a> {
+    line: usize,
+    written: &'a str,
+    /// In lower case, with dashes.
+    key: String,
+    value: &'a DeValue<'a>,
+}
+
+/// Where each line starts.
+struct Lines(Vec<usize>);
+
+pub fn parse(source: &str) -> Result<Config, Mistake> {
+    let lines = Lines(source.match_indices('\n').map(|(end, _)| end + 1).collect());
+    let table = DeTable::parse(source).map_err(|error| {
+        let line = lines.at(error.span().map_or(0, |span| span.start));
+        let shown: String = source.lines().nth(line - 1).unwrap_or("").chars().take(60).collect();
+        let fix = "The file is TOML: key = \"value\", in straight quotes, and # before a comment.";
+        let (shown, message) = (printable(shown.trim()), printable(error.message()));
+        Mistake { line, what: format!("cannot read `{shown}`: {message}\n{fix}") }
+    })?;
+    let entries = lines.entries(table.get_ref())?;
+    // First, since a later format's keys would otherwise be reported as unknown.
+    for entry in entries.iter().filter(|entry| entry.key == "version") {
+        entry.check(check_version(entry.value))?;
+    }
+    let mut config = Config::default();
+    for entry in entries.iter().filter(|entry| entry.key != "version") {
+        if entry.key == "vm" {
+            config.rules = lines.rules(entry)?;
+        } else if entry.key == "name" {
+            return Err(entry.mistake("`name` belongs to a rule\nPut a [[vm]] line above it."));
+        } else if !entry.fill(HOST_KEYS, &mut config.host)?
+            && !entry.fill(TARGET_KEYS, &mut config.every)?
+        {
+            let known = names(HOST_KEYS).chain(names(TARGET_KEYS)).chain(["vm", "version"]);
+            return Err(entry.unknown(known));
+        }
+    }
+    Ok(config)
+}
+
+fn check_version(value: &DeValue) -> Result<()> {
+    ensure!(
+        text(value)?.trim().parse() == Ok(f64::from(VERSION)),
+        "this overbook reads only version {VERSION}\nUpgrade it, if the file is from a later one."
+    );
+    Ok(())
+}
+
+fn names<T>(keys: &[Key<T>]) -> impl Iterator<Item = &'static str> + Clone {
+    keys.iter().map(|(name, _)| *name)
+}
+
+impl Lines {
+    fn at(&self, offset: usize) -> usize {
+        self.0.partition_point(|start| *start <= offset) + 1
+    }
+
+    fn entries<'a>(&self, table: &'a DeTable<'a>) -> Result<Vec<Entry<'a>>, Mistake> {
+        let entry = |(key, value): (&'a Spanned<std::borrow::Cow<str>>, &'a Spanned<_>)| Entry {
+            line: self.at(key.span().start),
+            written: key.get_ref(),
+            key: key.get_ref().trim().to_lowercase().replace('_', "-"),
+            value: value.get_ref(),
+        };
+        let mut entries: Vec<Entry> = table.iter().map(entry).collect();
+        entries.sort_by_key(|entry| entry.line);
+        let mut seen = HashSet::new();
+        if let Some(again) = entries.iter().find(|entry| !seen.insert(&entry.key)) {
+            let key = printable(&again.key);
+            return Err(
+                again.mistake(format!("`{key}` is here twice, spelled two ways\nKeep one."))
+            );
+        }
+        Ok(entries)
+    }
+
+    fn rules(&self, entry: &Entry) -> Result<Vec<Rule>, Mistake> {
+        let shape = || entry.mistake("a rule starts with [[vm]], in double brackets");
+        let rule = |item: &Spanned<DeValue>| {
+            self.rule(self.at(item.span().start), item.get_ref().as_table().ok_or_else(shape)?)
+        };
+        entry.value.as_array().ok_or_else(shape)?.iter().map(rule).collect()
+    }
+
+    fn rule(&self, line: usize, table: &DeTable) -> Result<Rule, Mistake> {
+        let mut rule = Rule { line, ..Rule::default() };
+        for entry in self.entries(table)? {
+            if entry.key == "name" {
+                rule.names = entry.check(list(entry.value, Pattern::new))?;
+            } else if names(HOST_KEYS).chain(["version"]).any(|key| key == entry.key) {
+                return Err(entry.mistake(format!(
+                    "`{}` is for the whole host, but stands in a rule\n\
+                     Move it above the first [[vm]].",
+                    entry.key
+                )));
+            } else if !entry.fill(TARGET_KEYS, &mut rule.keys)? {
+                return Err(entry.unknown(names(TARGET_KEYS).chain(["name"])));
+            }
+        }
+        if rule.names.is_empty() {
+            let what = "this rule names no VM\nAdd a line such as name = \"db-*\".".into();
+            return Err(Mistake { line, what });
+        }
+        Ok(rule)
+    }
+}
+
+impl Entry<'_> {
+    fn mistake(&self, what: impl Into<String>) -> Mistake {
+        Mistake { line: self.line, what: what.into() }
+    }
+
+    fn check<T>(&self, read: Result<T>) -> Result<T, Mistake> {
+        read.map_err(|error| self.mistake(format!("{}: {error:#}", self.key)))
+    }
+
+    /// Returns whether the key is one of `keys`.
+    fn fill<T>(&self, keys: &[Key<T>], into: &mut T) -> Result<bool, Mistake> {
+        let Some((_, read)) = keys.iter().find(|(name, _)| *name == self.key) else {
+            return Ok(false);
+        };
+        self.check(read(into, self.value)).map(|()| true)
+    }
+
+    fn unknown(&self, known: impl Iterator<Item = &'static str> + Clone) -> Mistake {
+        let written = printable(self.written.chars().take(60).collect::<String>());
+        if self.value.is_table() || self.value.get(0).is_some_and(|item| item.get_ref().is_table())
+        {
+            return self.mistake(format!(
+                "unknown section `{written}`\n\
+                 Settings stand at the top of the file, and each rule below a [[vm]] line."
+            ));
+        }
+        let hint = match nearest(&written.replace('_', "-"), known.clone()) {
+            Some(near) => format!("Did you mean `{near}`?"),
+            None => format!("The keys here are {}.", known.collect::<Vec<_>>().join(", ")),
+        };
+        self.mistake(format!("unknown key `{written}`\n{hint}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_mistake_has_its_line_and_its_fix() {
+        for (source, line, phrase) in [
+            ("pack = true\n\ncold-atfer = '1m'", 3, "Did you mean `cold-after`?"),
+            ("[[vm]]\nname = 'a'\nflor = '1G'", 3, "Did you mean `floor`?"),
+            ("[[vm]]\nname = 'a'\nkeep-free = '1G'", 3, "above the first [[vm]]"),
+            ("\n[[vm]]\nexclude = true", 2, "names no VM"),
+            ("[vm]\nname = 'a'", 1, "double brackets"),
+            ("[memory]\nkeep-free = '1G'", 1, "unknown section"),
+            ("# é\ncold-after = 2m", 2, "straight quotes"),
+            ("cold-after = 120", 1, "a number and a unit"),
+            ("keep-free = 10", 1, "\"10%\""),
+            ("refault-budget = 0.2", 1, "0% to 100%"),
+            ("pack = true\nPack = false", 2, "twice"),
+            ("targets = ['pid:1']", 1, "another process"),
+            ("targets = []", 1, "every VM"),
+            ("status-group = 'no such group'", 1, "no group"),
+            ("novelty = 1\nversion = 2", 2, "only version 1"),
+        ] {
+            let mistake = parse(source).unwrap_err();
+            assert!(mistake.line == line && mistake.what.contains(phrase), "{source}: {mistake}");
+        }
+    }
+
+    #[test]
+    fn spelling_makes_no_difference() {
+        let read = |source| format!("{:?}", parse(source).unwrap());
+        assert_eq!(
+            read("cold-after = '2m'\npack = true\n[[vm]]\nname = ['101']\npriority = 5"),
+            read("Cold_After = '2 Min'\nPACK = 'Yes'\n[[VM]]\nName = 101\npriority = '5'"),
+        );
+    }
+}

@@ -1,0 +1,214 @@
+//! The daemon's settings: the defaults, under the config file, under its rules, under the flags.
+
+mod file;
+mod value;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+
+pub use self::value::{Pattern, parse_listen};
+use crate::cpu::topology::Fill;
+use crate::linux::group::Group;
+use crate::linux::journal::DEFAULT_STATE_DIR;
+use crate::memory::policy::{HostLimits, Limits};
+use crate::memory::track::TrackerKind;
+use crate::target::{Selection, Spec, Target};
+use crate::text::read_user_file;
+use crate::units::{Amount, Bytes};
+
+pub const DEFAULT_CONFIG: &str = "/etc/overbook/config.toml";
+const LARGEST_FILE: Bytes = Bytes::mib(1);
+
+/// What a file, or the command line, says. Whatever it leaves out is `None`.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    pub host: HostKeys,
+    pub every: TargetKeys,
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct HostKeys {
+    pub targets: Option<Vec<Spec>>,
+    pub firecracker: Option<bool>,
+    pub dry_run: Option<bool>,
+    pub keep_free: Option<Amount>,
+    pub daily_swap_writes: Option<Amount>,
+    pub fill: Option<Fill>,
+    pub listen: Option<SocketAddr>,
+    pub status_group: Option<Group>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TargetKeys {
+    pub exclude: Option<bool>,
+    pub reclaim: Option<bool>,
+    pub pack: Option<bool>,
+    /// `Some(None)` asks for the best that works.
+    pub tracker: Option<Option<TrackerKind>>,
+    pub cold_after: Option<Duration>,
+    pub floor: Option<Amount>,
+    pub refault_budget: Option<f64>,
+    pub pressure_budget: Option<f64>,
+    pub priority: Option<i32>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Rule {
+    pub line: usize,
+    pub names: Vec<Pattern>,
+    pub keys: TargetKeys,
+}
+
+/// How one target is treated.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Care {
+    pub exclude: bool,
+    pub reclaim: bool,
+    pub pack: bool,
+    pub tracker: Option<TrackerKind>,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub selection: Selection,
+    pub dry_run: bool,
+    pub host: HostLimits,
+    pub fill: Fill,
+    pub listen: Option<SocketAddr>,
+    pub status_group: Option<Group>,
+    pub rules: Vec<Rule>,
+    every: TargetKeys,
+    flags: TargetKeys,
+}
+
+/// The host's own config, if it has one. A daemon with a state directory of its own, as in an
+/// experiment, does not take it unasked.
+pub fn of_host(state_dir: &Path) -> Option<PathBuf> {
+    let path = Path::new(DEFAULT_CONFIG);
+    (state_dir == Path::new(DEFAULT_STATE_DIR) && path.exists()).then(|| path.into())
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = read_user_file(path, LARGEST_FILE)?;
+        file::parse(&text).map_err(|mistake| anyhow::anyhow!("{}, {mistake}", path.display()))
+    }
+}
+
+impl Rule {
+    /// Namesakes differ by a suffix, and a rule for their name covers them all.
+    pub fn covers(&self, target: &Target) -> bool {
+        let name = target.vm().map_or(&target.name, |vm| &vm.name);
+        self.names.iter().any(|pattern| pattern.matches(&name.text()))
+    }
+}
+
+impl TargetKeys {
+    fn over(&self, base: Care) -> Care {
+        let limits = base.limits;
+        Care {
+            exclude: self.exclude.unwrap_or(base.exclude),
+            reclaim: self.reclaim.unwrap_or(base.reclaim),
+            pack: self.pack.unwrap_or(base.pack),
+            tracker: self.tracker.unwrap_or(base.tracker),
+            limits: Limits {
+                cold_after: self.cold_after.unwrap_or(limits.cold_after),
+                floor: self.floor.unwrap_or(limits.floor),
+                refault_budget: self.refault_budget.unwrap_or(limits.refault_budget),
+                pressure_budget: self.pressure_budget.unwrap_or(limits.pressure_budget),
+                priority: self.priority.unwrap_or(limits.priority),
+            },
+        }
+    }
+}
+
+impl Settings {
+    pub fn new(flags: &Config, file: Config) -> Self {
+        let (flag, host, usual) = (flags.host.clone(), file.host, HostLimits::default());
+        Self {
+            selection: Selection {
+                specs: flag.targets.or(host.targets).unwrap_or_default(),
+                firecracker: flag.firecracker.or(host.firecracker).unwrap_or(false),
+            },
+            dry_run: flag.dry_run.or(host.dry_run).unwrap_or(false),
+            host: HostLimits {
+                keep_free: flag.keep_free.or(host.keep_free).unwrap_or(usual.keep_free),
+                daily_swap_writes: host.daily_swap_writes.unwrap_or(usual.daily_swap_writes),
+            },
+            fill: flag.fill.or(host.fill).unwrap_or(Fill::MIN),
+            listen: flag.listen.or(host.listen),
+            status_group: host.status_group,
+            rules: file.rules,
+            // `--pack` turns packing on, but not for a VM that a rule shields from it.
+            every: TargetKeys { pack: flags.every.pack.or(file.every.pack), ..file.every },
+            flags: TargetKeys { pack: None, ..flags.every },
+        }
+    }
+
+    pub fn care(&self, target: &Target) -> Care {
+        self.care_under(self.rules.iter().filter(|rule| rule.covers(target)))
+    }
+
+    /// Later rules win over earlier ones, key by key.
+    pub fn care_under<'a>(&'a self, rules: impl IntoIterator<Item = &'a Rule>) -> Care {
+        let limits = Limits::default();
+        let usual = Care { exclude: false, reclaim: true, pack: false, tracker: None, limits };
+        let ruled = rules.into_iter().map(|rule| &rule.keys);
+        let layers = [&self.every].into_iter().chain(ruled).chain([&self.flags]);
+        layers.fold(usual, |care, keys| keys.over(care))
+    }
+
+    pub fn may_pack(&self) -> bool {
+        let ruled = self.rules.iter().map(|rule| &rule.keys);
+        ruled.chain([&self.every]).any(|keys| keys.pack == Some(true))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FILE: &str = r#"
+        cold-after = "5m"
+        keep-free = "4G"
+        [[vm]]
+        name = "db-*"
+        floor = "50%"
+        cold-after = "1h"
+        pack = false
+        [[vm]]
+        name = ["db-test?"]
+        floor = 0
+    "#;
+
+    fn care(flags: &Config, name: &str) -> Care {
+        let settings = Settings::new(flags, file::parse(FILE).unwrap());
+        let covers = |rule: &&Rule| rule.names.iter().any(|pattern| pattern.matches(name));
+        settings.care_under(settings.rules.iter().filter(covers))
+    }
+
+    #[test]
+    fn later_rules_win_key_by_key() {
+        let limits = |name| care(&Config::default(), name).limits;
+        assert_eq!(limits("web").cold_after, Duration::from_secs(300));
+        assert_eq!(limits("db-1").floor, Amount::Share(0.5));
+        let both = limits("db-test1");
+        assert_eq!((both.floor, both.cold_after.as_secs()), (Amount::Size(Bytes::ZERO), 3600));
+    }
+
+    #[test]
+    fn flags_win_but_a_rule_still_shields_from_packing() {
+        let mut flags = Config::default();
+        (flags.every.cold_after, flags.every.pack) = (Some(Duration::from_secs(7)), Some(true));
+        flags.host.keep_free = Some(Amount::Share(0.2));
+        assert_eq!(care(&flags, "db-1").limits.cold_after, Duration::from_secs(7));
+        assert_eq!((care(&flags, "web").pack, care(&flags, "db-1").pack), (true, false));
+        let settings = Settings::new(&flags, file::parse(FILE).unwrap());
+        assert_eq!(settings.host.keep_free, Amount::Share(0.2));
+    }
+}

@@ -1,0 +1,131 @@
+//! The values that config keys take.
+
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::ValueEnum;
+use regex_lite::Regex;
+use toml::de::DeValue;
+
+use crate::memory::track::TrackerKind;
+use crate::target::Spec;
+use crate::text::printable;
+use crate::units::{Amount, Bytes};
+
+/// A name in which `*` stands for any text and `?` for one character.
+#[derive(Clone, Debug)]
+pub struct Pattern {
+    written: String,
+    regex: Regex,
+}
+
+impl Pattern {
+    /// The `vm:` that a command line needs is allowed here too.
+    pub fn new(written: &str) -> Result<Self> {
+        ensure!(!written.is_empty(), "a name cannot be empty; \"*\" stands for every VM");
+        let translate = |c: char| match c {
+            '*' => ".*".into(),
+            '?' => ".".into(),
+            _ => regex_lite::escape(c.encode_utf8(&mut [0; 4])),
+        };
+        let name = written.strip_prefix("vm:").unwrap_or(written);
+        let regex = format!("(?s)^{}$", name.chars().map(translate).collect::<String>());
+        Ok(Self { written: written.into(), regex: Regex::new(&regex).context("it is too long")? })
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.regex.is_match(name)
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&printable(&self.written))
+    }
+}
+
+/// A port alone means loopback.
+pub fn parse_listen(text: &str) -> Result<SocketAddr> {
+    let text = text.trim().to_ascii_lowercase();
+    let port =
+        ["localhost:", ":", ""].iter().find_map(|host| text.strip_prefix(host)?.parse().ok());
+    port.map(|port| (Ipv4Addr::LOCALHOST, port).into())
+        .or(text.parse().ok())
+        .context("write a port, such as 9877, or an address and a port, such as 10.0.0.5:9877")
+}
+
+/// Quotes around a number or a boolean make no difference.
+pub fn text(value: &DeValue) -> Result<String> {
+    Ok(match value {
+        DeValue::String(text) => text.to_string(),
+        DeValue::Integer(number) => number.to_string(),
+        DeValue::Float(number) => number.to_string(),
+        DeValue::Boolean(truth) => truth.to_string(),
+        other => bail!("it takes one value, and this is of type {}", other.type_str()),
+    })
+}
+
+/// One value stands for a list of one.
+pub fn list<T>(value: &DeValue, read: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
+    match value {
+        DeValue::Array(items) => items.iter().map(|item| read(&text(item.get_ref())?)).collect(),
+        one => Ok(vec![read(&text(one)?)?]),
+    }
+}
+
+pub fn switch(value: &DeValue) -> Result<bool> {
+    match text(value)?.trim().to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => bail!("write true or false"),
+    }
+}
+
+pub fn amount(value: &DeValue) -> Result<Amount> {
+    let text = text(value)?;
+    let amount = text.parse()?;
+    let bare = text.trim().ends_with(|c: char| c.is_ascii_digit());
+    let tiny = matches!(amount, Amount::Size(size) if size > Bytes::ZERO && size < Bytes::mib(1));
+    ensure!(!(bare && tiny), "that is a number of bytes; write \"{text}M\" or \"{text}%\"");
+    Ok(amount)
+}
+
+pub fn tracker(value: &DeValue) -> Result<Option<TrackerKind>> {
+    match text(value)?.trim().to_ascii_lowercase().as_str() {
+        "auto" => Ok(None),
+        name => TrackerKind::from_str(name, false).map(Some).map_err(|_| {
+            let kinds = TrackerKind::value_variants().iter().map(ToString::to_string);
+            anyhow!("choose auto, {}", kinds.collect::<Vec<_>>().join(", "))
+        }),
+    }
+}
+
+pub fn target(text: &str) -> Result<Spec> {
+    match Spec::parse(text.as_ref()).map_err(anyhow::Error::msg)? {
+        Spec::Pid(_) => bail!("a pid will be another process's one day; use vm: or cgroup:"),
+        spec => Ok(spec),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_stars_and_question_marks_are_special() {
+        let matches = |pattern, name| Pattern::new(pattern).unwrap().matches(name);
+        assert!(matches("db-*", "db-") && matches("vm:db-?", "db-é") && matches("a*z", "a\nz"));
+        assert!(matches("a.[b](c)", "a.[b](c)"));
+        assert!(!matches("db", "db-1") && !matches("a.c", "abc") && !matches("db", "db\n"));
+    }
+
+    #[test]
+    fn a_port_alone_is_on_loopback() {
+        for text in ["9877", ":9877", "Localhost:9877"] {
+            assert_eq!(parse_listen(text).unwrap().to_string(), "127.0.0.1:9877");
+        }
+        assert_eq!(parse_listen("[::]:80").unwrap().to_string(), "[::]:80");
+        assert!(["", "70000", "10.0.0.5", "host:80"].iter().all(|bad| parse_listen(bad).is_err()));
+    }
+}
