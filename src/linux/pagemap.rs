@@ -2,11 +2,11 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use super::maps::Addresses;
 use super::meminfo::huge_page_size;
+use super::pagemap_scan::{self, IS_HUGE, IS_PRESENT, IS_SWAPPED, IS_ZERO_PAGE, Query};
 use super::process::{Exited, Process};
 use crate::units::page_size;
 
@@ -49,36 +49,6 @@ impl Entry {
         self.0 & ((1 << 55) - 1)
     }
 }
-
-#[repr(C)]
-#[derive(Default)]
-struct ScanRequest {
-    size: u64,
-    flags: u64,
-    start: u64,
-    end: u64,
-    walk_end: u64,
-    vec: u64,
-    vec_len: u64,
-    max_pages: u64,
-    category_inverted: u64,
-    category_mask: u64,
-    category_anyof_mask: u64,
-    return_mask: u64,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-struct ScanRegion {
-    start: u64,
-    end: u64,
-    categories: u64,
-}
-
-const IS_PRESENT: u64 = 1 << 3;
-const IS_SWAPPED: u64 = 1 << 4;
-const IS_ZERO_PAGE: u64 = 1 << 5;
-const IS_HUGE: u64 = 1 << 6;
 
 /// Bound to the address space that the process had when it was opened.
 pub struct Pagemap(File);
@@ -126,39 +96,16 @@ impl Pagemap {
         addresses: &Addresses,
         visit: &mut impl FnMut(Addresses, PageState),
     ) -> io::Result<()> {
-        let opcode = rustix::ioctl::opcode::read_write::<ScanRequest>(b'f', 16);
-        let mut regions = vec![ScanRegion::default(); 512];
-        let mut start = addresses.start;
-        while start < addresses.end {
-            let mut request = ScanRequest {
-                size: size_of::<ScanRequest>() as u64,
-                start,
-                end: addresses.end,
-                vec: regions.as_mut_ptr() as u64,
-                vec_len: regions.len() as u64,
-                category_inverted: IS_ZERO_PAGE,
-                category_mask: IS_ZERO_PAGE,
-                category_anyof_mask: IS_PRESENT | IS_SWAPPED,
-                return_mask: IS_PRESENT | IS_SWAPPED | IS_HUGE,
-                ..ScanRequest::default()
+        let any_of = IS_PRESENT | IS_SWAPPED;
+        let query = Query { any_of, none_of: IS_ZERO_PAGE, report: any_of | IS_HUGE };
+        pagemap_scan::scan(&self.0, addresses, query, |run, categories| {
+            let state = match categories {
+                _ if categories & IS_SWAPPED != 0 => PageState::Swapped,
+                _ if categories & IS_HUGE != 0 => PageState::Huge,
+                _ => PageState::Present,
             };
-            // SAFETY: `request` has the kernel's layout, and names a live buffer with its length.
-            let count = unsafe { libc::ioctl(self.0.as_raw_fd(), opcode as _, &raw mut request) };
-            let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
-            for region in regions.iter().take(count) {
-                let state = match region.categories {
-                    categories if categories & IS_SWAPPED != 0 => PageState::Swapped,
-                    categories if categories & IS_HUGE != 0 => PageState::Huge,
-                    _ => PageState::Present,
-                };
-                visit(region.start..region.end, state);
-                start = region.end;
-            }
-            if count < regions.len() {
-                break;
-            }
-        }
-        Ok(())
+            visit(run, state);
+        })
     }
 
     fn scan_by_reading(

@@ -7,7 +7,9 @@ use std::os::fd::AsRawFd;
 use super::maps::Addresses;
 
 pub const IS_PRESENT: u64 = 1 << 3;
+pub const IS_SWAPPED: u64 = 1 << 4;
 pub const IS_ZERO_PAGE: u64 = 1 << 5;
+pub const IS_HUGE: u64 = 1 << 6;
 /// Used since userfaultfd last protected it from reads and writes (Linux 7.3).
 pub const IS_ACCESSED: u64 = 1 << 9;
 
