@@ -23,6 +23,8 @@ const ROUNDS: usize = 5;
 const WINDOW: Duration = Duration::from_millis(1500);
 /// memcaslap's smallest window of keys for each connection.
 const KEYS_PER_CONNECTION: u32 = 1024;
+const OWN_TICKS: usize = 13;
+const CHILDREN_TICKS: usize = 15;
 
 struct Case {
     request: &'static str,
@@ -41,7 +43,7 @@ const CASES: [Case; 5] = [
 
 fn main() -> Result<()> {
     let megabytes = median((0..ROUNDS).map(|_| numbers_speed()).collect::<Result<_>>()?);
-    println!("load numbers: {megabytes:.0} MB/s to a file on tmpfs, on one thread\n");
+    println!("load numbers: {megabytes:.0} MB to a file on tmpfs in a second of CPU time\n");
 
     println!("{:28}{:>28}{:>28}", "", "requests a second", "client CPU a request, µs");
     println!("{:28}{}", "threads x connections", "   load kv memcaslap   ratio".repeat(2));
@@ -86,10 +88,12 @@ fn numbers_speed() -> Result<f64> {
     let file = tempfile::NamedTempFile::new_in("/dev/shm")?;
     let mut command = Command::new(OVERBOOK);
     command.args(["load", "numbers", "--size", "512M", "--output"]).arg(file.path());
-    let began = Instant::now();
+    let before = cpu_seconds("self", CHILDREN_TICKS)?;
     let output = command.output()?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    Ok(file.as_file().metadata()?.len() as f64 / 1e6 / began.elapsed().as_secs_f64())
+    Ok(file.as_file().metadata()?.len() as f64
+        / 1e6
+        / (cpu_seconds("self", CHILDREN_TICKS)? - before))
 }
 
 impl Case {
@@ -177,10 +181,7 @@ impl Running {
     }
 
     fn cpu_seconds(&self) -> Result<f64> {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.0.id()))?;
-        let ticks =
-            stat.split(' ').skip(13).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()?;
-        Ok(ticks / rustix::param::clock_ticks_per_second() as f64)
+        cpu_seconds(&self.0.id().to_string(), OWN_TICKS)
     }
 }
 
@@ -189,6 +190,14 @@ impl Drop for Running {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
+}
+
+/// User and system time, from two neighbouring fields of the process's `stat`.
+fn cpu_seconds(process: &str, field: usize) -> Result<f64> {
+    let stat = std::fs::read_to_string(format!("/proc/{process}/stat"))?;
+    let ticks =
+        stat.split(' ').skip(field).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()?;
+    Ok(ticks / rustix::param::clock_ticks_per_second() as f64)
 }
 
 fn command(program: &str, arguments: &str) -> Command {

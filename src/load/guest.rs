@@ -1,7 +1,6 @@
 //! A microVM in a child process, for the demo and the experiments.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::ops::Range;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -13,7 +12,7 @@ use clap::ValueEnum;
 
 use super::microvm::protocol::Event;
 pub use super::microvm::protocol::{Ready, Speed, Verified};
-pub use super::microvm::spec::{Access, Backing, GuestSpec, Layout};
+pub use super::microvm::spec::{Backing, GuestSpec, Layout};
 use crate::linux::child::{OwnedChild, this_program};
 use crate::linux::signals::Stop;
 use crate::units::{Amount, Bytes, show_duration};
@@ -122,20 +121,6 @@ impl Guest {
             Event::Used { used_bytes } => Ok(used_bytes),
             other => Err(self.unexpected(&other)),
         }
-    }
-
-    /// The numbers of the 4 KiB pages that are hot now.
-    pub fn hot_pages(&mut self) -> Result<Vec<Range<u64>>> {
-        match self.ask("map")? {
-            Event::Map { ranges, .. } => {
-                Ok(ranges.into_iter().map(|(from, to)| from..to).collect())
-            }
-            other => Err(self.unexpected(&other)),
-        }
-    }
-
-    pub fn set_hot(&mut self, hot: Amount) -> Result<()> {
-        self.ask(&format!("hot {hot}")).map(drop)
     }
 
     pub fn set_duty(&mut self, duty: f64) -> Result<()> {

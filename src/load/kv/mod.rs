@@ -148,7 +148,7 @@ impl Workload {
             for (index, own) in connections.chunks_mut(self.connections).enumerate() {
                 let sender = sender.clone();
                 let started = thread::Builder::new()
-                    .spawn_scoped(scope, move || sender.send(work(index, own)));
+                    .spawn_scoped(scope, move || drop(sender.send(work(index, own))));
                 started.inspect_err(|_| failed.request()).context("cannot start a thread")?;
             }
             drop(sender);
