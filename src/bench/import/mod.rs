@@ -37,6 +37,7 @@ pub fn read(path: &Path) -> Result<Imported> {
 
 fn parse(text: &str) -> Result<Imported> {
     let text = text.replace('\r', "\n").replace('\u{feff}', "");
+    let text = Regex::new(r"\x1b\[[0-9;]*[A-Za-z]")?.replace_all(&text, "");
     let imported = if store::is_result(&text) {
         stored(&store::parse(&text)?)
     } else if let Some(imported) = memtier::text(&text)? {

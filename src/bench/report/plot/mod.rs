@@ -89,7 +89,11 @@ fn dots(results: &Results, finding: &Finding) -> String {
 
     let widest = arms.iter().map(|arm| shortened(&arm.name).chars().count()).max().unwrap_or(0);
     let left = 32.0 + CHARACTER_WIDTH * widest.max(11) as f64;
-    let x = Axis::around(arms.iter().flat_map(|arm| arm.values.iter().copied()), left, RIGHT);
+    let extent = arms.iter().filter_map(|arm| arm.summary).flat_map(|summary| {
+        let margin = summary.margin().unwrap_or(0.0);
+        [summary.min, summary.max, summary.mean - margin, summary.mean + margin]
+    });
+    let x = Axis::around(extent, left, RIGHT);
     canvas.x_axis(&x, TOP, bottom, "");
 
     for (row, arm) in arms.iter().enumerate() {
