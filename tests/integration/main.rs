@@ -11,6 +11,8 @@ mod lab;
 mod library;
 mod microvm;
 mod numbers;
+mod packing;
+mod packing_lab;
 mod search;
 mod stat;
 mod support;

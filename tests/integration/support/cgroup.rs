@@ -84,13 +84,17 @@ impl TestCgroup {
 
 impl Drop for TestCgroup {
     fn drop(&mut self) {
-        // A process that was killed can take a moment to leave.
-        for _ in 0..500 {
-            if fs::remove_dir(&self.dir).is_ok() || !self.dir.exists() {
-                return;
-            }
-            std::thread::sleep(std::time::Duration::from_millis(20));
-        }
-        eprintln!("could not remove {}", self.dir.display());
+        remove(&self.dir);
     }
+}
+
+/// A process that was killed can take a moment to leave.
+pub fn remove(dir: &Path) {
+    for _ in 0..500 {
+        if fs::remove_dir(dir).is_ok() || !dir.exists() {
+            return;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    eprintln!("could not remove {}", dir.display());
 }

@@ -4,7 +4,9 @@ pub mod cgroup;
 pub mod guest;
 pub mod lab;
 pub mod memcached;
+pub mod packing;
 pub mod program;
+pub mod puppet;
 pub mod sysroot;
 pub mod vm;
 

@@ -1,0 +1,170 @@
+//! `run --pack` against no packing, on this machine. Run it as root with nothing else going on:
+//!
+//!     cargo bench --bench packing [-- light full widen overhead]
+
+#![allow(clippy::print_stdout, clippy::print_stderr, clippy::unwrap_used)]
+
+#[allow(dead_code, unused_imports, unused_macros)]
+#[path = "../tests/integration/support/mod.rs"]
+mod support;
+
+use std::process::{Child, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use statrs::distribution::{ContinuousCDF, StudentsT};
+use statrs::statistics::{Data, Median, Statistics};
+
+use support::cgroup::{TestCgroup, unique};
+use support::guest::{Guest, command_in};
+use support::packing::{NEEDS, Packer, can_pack, mask, packed, thread_named};
+use support::program::{OVERBOOK, overbook};
+
+/// Killed on drop.
+struct Sleeper(Child);
+
+impl Drop for Sleeper {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn search(cgroup: &TestCgroup, args: &str) -> Child {
+    let mut command = command_in(&[cgroup.dir()], OVERBOOK);
+    command.args(["load", "search", "--json"]).args(args.split(' '));
+    command.stdout(Stdio::piped()).spawn().unwrap()
+}
+
+fn outcome(search: Child) -> Value {
+    serde_json::from_slice(&search.wait_with_output().unwrap().stdout).unwrap()
+}
+
+/// Each round runs both arms, in a random order. Gives the results without and with packing.
+fn interleaved(rounds: usize, mut run: impl FnMut(bool) -> Value) -> [Vec<Value>; 2] {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut arms = [Vec::new(), Vec::new()];
+    for _ in 0..rounds {
+        let first = random.bool();
+        for packing in [first, !first] {
+            arms[usize::from(packing)].push(run(packing));
+        }
+    }
+    arms
+}
+
+fn column(arm: &[Value], pointer: &str) -> Vec<f64> {
+    arm.iter().map(|run| run.pointer(pointer).and_then(Value::as_f64).unwrap()).collect()
+}
+
+fn print_medians(arms: &[Vec<Value>; 2], title: &str, pointer: &str) {
+    let [without, with] = arms.each_ref().map(|arm| Data::new(column(arm, pointer)).median());
+    println!("  {title:<28} {without:>9.1} -> {with:>9.1}");
+}
+
+/// The mean change over the rounds, with its 95% interval.
+fn print_throughput(arms: &[Vec<Value>; 2]) {
+    print_medians(arms, "records/s", "/records_per_second");
+    let [without, with] = arms.each_ref().map(|arm| column(arm, "/records_per_second"));
+    let changes: Vec<f64> = without.iter().zip(with).map(|(a, b)| 100.0 * (b / a - 1.0)).collect();
+    let rounds = changes.len() as f64;
+    let t = StudentsT::new(0.0, 1.0, rounds - 1.0).unwrap().inverse_cdf(0.975);
+    let (mean, margin) = ((&changes).mean(), t * (&changes).std_dev() / rounds.sqrt());
+    let (low, high) = (mean - margin, mean + margin);
+    println!("  throughput {mean:+.2}% ({low:+.2}% to {high:+.2}%), {rounds} rounds");
+}
+
+fn light() {
+    println!("light load: two threads, each 20% busy in bursts (medians, unpacked -> packed)");
+    let cgroups = [TestCgroup::new(), TestCgroup::new()];
+    let burst = &outcome(search(&cgroups[0], "-t 1 -S 0.1 --duty 20%"))["burst_records"];
+    // Keeps the cgroup packed between runs, so that no run includes the packer's first look.
+    let resident = Sleeper(command_in(&[cgroups[1].dir()], "sleep").arg("1h").spawn().unwrap());
+    let mut packer = Packer::start(&[&cgroups[1].target()]);
+    packer.wait_for_mask(&[resident.0.id()], &packed());
+    let arms = interleaved(16, |packing| {
+        let args = format!("-t 2 -S 5 --duty 20% --burst {burst}");
+        let search = search(&cgroups[usize::from(packing)], &args);
+        let usage = overbook(["stat", "4.8", "1", "--json"]).succeeds().json();
+        let mut outcome = outcome(search);
+        outcome["awake"] = usage["awake"].clone();
+        outcome
+    });
+    print_throughput(&arms);
+    let [without, with] = arms.each_ref().map(|arm| column(arm, "/awake").mean());
+    println!("  {:<28} {without:>9.2} -> {with:>9.2}", "big cores awake, mean");
+    print_medians(&arms, "wake-up latency p50, us", "/wakeup_latency_us/p50");
+    print_medians(&arms, "wake-up latency p99, us", "/wakeup_latency_us/p99");
+    print_medians(&arms, "burst done p50, us", "/burst_latency_us/p50");
+    print_medians(&arms, "burst done p99, us", "/burst_latency_us/p99");
+}
+
+fn full() {
+    println!("full load: a busy thread for each CPU (medians, unpacked -> packed)");
+    let cgroup = TestCgroup::new();
+    let arms = interleaved(16, |packing| {
+        let search = search(&cgroup, "-S 5");
+        let _packer = packing.then(|| Packer::start(&[&cgroup.target()]));
+        outcome(search)
+    });
+    print_throughput(&arms);
+}
+
+fn widen() {
+    println!("widening: two packed guests go from 20% busy to 100%");
+    let names = [unique("widen"), unique("widen")];
+    let start = |name: &String| Guest::start(&["--name", name, "--memory", "32M", "--duty", "20%"]);
+    let mut guests = names.each_ref().map(start);
+    let vcpus = guests.each_ref().map(|guest| thread_named(guest.pid(), "vcpu0"));
+    let [first, second] = names.map(|name| format!("vm:{name}"));
+    let (narrow, mut random) = (packed(), fastrand::Rng::with_seed(1));
+    let trial = |_| {
+        let mut packer = Packer::start(&[&first, &second]);
+        packer.wait_for_mask(&vcpus, &narrow);
+        // The burst falls anywhere within a tick.
+        sleep(Duration::from_millis(random.u64(500..600)));
+        assert!(vcpus.iter().all(|tid| mask(*tid) == narrow), "widened early:\n{}", packer.log());
+        let burst = Instant::now();
+        guests.iter_mut().for_each(|guest| drop(guest.ask("duty 100%")));
+        while vcpus.iter().any(|tid| mask(*tid) == narrow) {
+            sleep(Duration::from_millis(1));
+        }
+        let millis = burst.elapsed().as_secs_f64() * 1e3;
+        guests.iter_mut().for_each(|guest| drop(guest.ask("duty 20%")));
+        millis
+    };
+    let times: Vec<f64> = (0..20).map(trial).collect();
+    let (least, most) = (Statistics::min(&times), Statistics::max(&times));
+    println!("  median {:.0} ms, {least:.0} to {most:.0} ms, 20 trials", Data::new(times).median());
+}
+
+fn overhead() {
+    println!("the packing thread's CPU time, with one packed guest");
+    for vcpus in ["2", "250"] {
+        let name = unique("idle");
+        let guest = Guest::start(&["--name", &name, "--vcpus", vcpus, "--duty", "0%"]);
+        let mut packer = Packer::start(&[&format!("vm:{name}")]);
+        packer.wait_for_mask(&[thread_named(guest.pid(), "vcpu0")], &packed());
+        let schedstat = format!("/proc/{}/schedstat", thread_named(packer.pid(), "pack"));
+        let nanos = || {
+            let text = std::fs::read_to_string(&schedstat).unwrap();
+            text.split(' ').next().unwrap().parse::<f64>().unwrap()
+        };
+        let before = nanos();
+        sleep(Duration::from_secs(10));
+        println!("  {vcpus:>3} vCPUs: {:.2}% of a CPU", (nanos() - before) / 1e8);
+    }
+}
+
+fn main() {
+    assert!(can_pack(), "{NEEDS}");
+    let asked: Vec<String> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    let parts: [(&str, fn()); 4] =
+        [("light", light), ("full", full), ("widen", widen), ("overhead", overhead)];
+    for (name, part) in parts {
+        if asked.is_empty() || asked.iter().any(|asked| asked == name) {
+            part();
+        }
+    }
+}
