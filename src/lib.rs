@@ -21,15 +21,6 @@ mod units;
 #[allow(unsafe_code)]
 mod linux;
 
-/// For the micro-benchmarks only.
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod internals {
-    pub use crate::cpu::policy::{Demand, Load, Policy};
-    pub use crate::cpu::topology::{Fill, Topology};
-    pub use crate::linux::cpus::{Cpu, CpuSet};
-}
-
 /// Runs the `overbook` command line on this process's arguments.
 pub fn main() -> std::process::ExitCode {
     cli::main()
@@ -39,6 +30,9 @@ pub fn main() -> std::process::ExitCode {
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
+    pub use crate::cpu::policy::{Demand, Load, Policy};
+    pub use crate::cpu::topology::{Fill, Topology};
+    pub use crate::linux::cpus::{Cpu, CpuSet};
     pub use crate::memory::generations::{Generations, Seen, State};
     pub use crate::units::Pages;
 }

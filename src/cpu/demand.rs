@@ -112,7 +112,12 @@ impl Forecast {
     }
 
     fn peak(&mut self, now: Duration, room: f64) -> f64 {
-        self.peaks.retain(|&(at, peak)| peak > room && now < at + CALM);
+        while self.peaks.back().is_some_and(|&(_, peak)| peak <= room) {
+            self.peaks.pop_back();
+        }
+        while self.peaks.front().is_some_and(|&(at, _)| at + CALM <= now) {
+            self.peaks.pop_front();
+        }
         self.peaks.push_back((now, room));
         self.peaks[0].1
     }

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::iter::repeat;
 use std::time::Duration;
 
 pub use super::demand::Demand;
@@ -61,23 +62,29 @@ impl fmt::Display for Reason {
     }
 }
 
-/// The part of one big core that a pool may use.
+/// The part of one small core that a pool may use.
 #[derive(Clone)]
-struct CoreShare {
-    cpus: CpuSet,
-    /// For each small core: its index in `Policy::capacity`, and the threads that fit.
-    small_cores: Vec<(usize, f64)>,
+struct Slot {
+    /// Indexes `Topology::big_cores`.
+    big_core: u32,
+    /// Indexes `Policy::capacity`.
+    small_core: u32,
+    threads: f64,
 }
 
 #[derive(Clone)]
 struct Pool {
     node: Option<u32>,
     cpus: CpuSet,
-    cores: Vec<CoreShare>,
+    /// Pools with the fewest CPUs choose first, and of equals the oldest.
+    turn: (usize, u64),
+    slots: Vec<Slot>,
     forecast: Forecast,
     /// This round's demand; `None` if no load belongs here any more.
     demand: Option<Demand>,
     room: Option<f64>,
+    /// The last big core in `given`.
+    reach: Option<u32>,
     given: CpuSet,
 }
 
@@ -89,6 +96,7 @@ pub struct Policy {
     capacity: Vec<f64>,
     /// By what the admin allowed: the pool for any node, then one for each node within it.
     pools: HashMap<CpuSet, Vec<Pool>>,
+    sets_seen: u64,
 }
 
 impl Policy {
@@ -96,7 +104,7 @@ impl Policy {
         let usable = topology.usable();
         let small_cores = topology.big_cores.iter().flat_map(|core| &core.small_cores);
         let capacity = small_cores.map(|small| threads_that_fit(small, &usable, fill)).collect();
-        Self { topology, fill, capacity, pools: HashMap::new() }
+        Self { topology, fill, capacity, pools: HashMap::new(), sets_seen: 0 }
     }
 
     pub fn topology(&self) -> &Topology {
@@ -106,21 +114,26 @@ impl Policy {
     /// A placement for each load, in order. Call it at a steady pace, some tens of milliseconds
     /// apart; `now` counts from any fixed moment.
     pub fn decide(&mut self, now: Duration, loads: &[Load<'_>]) -> Vec<Placement> {
-        self.gather(loads);
+        let mut homes = Vec::new();
+        self.gather(loads, &mut homes);
         self.share_out(now);
-        loads.iter().map(|load| self.place(load)).collect()
+        loads.iter().map(|load| self.place(load, &mut homes)).collect()
     }
 
-    fn gather(&mut self, loads: &[Load<'_>]) {
+    fn gather(&mut self, loads: &[Load<'_>], homes: &mut Vec<(usize, f64)>) {
         self.pools.values_mut().flatten().for_each(|pool| pool.demand = None);
         for load in loads {
-            if !self.pools.contains_key(load.allowed) {
-                self.pools.insert(load.allowed.clone(), self.pools_within(load.allowed));
-            }
-            let Some(pools) = self.pools.get_mut(load.allowed) else { continue };
-            let homes = homes(pools, load.nodes);
+            let pools = match self.pools.get_mut(load.allowed) {
+                Some(pools) => pools,
+                None => {
+                    self.sets_seen += 1;
+                    let pools = self.pools_within(load.allowed);
+                    self.pools.entry(load.allowed.clone()).or_insert(pools)
+                }
+            };
+            find_homes(pools, load.nodes, homes);
             let total: f64 = homes.iter().map(|(_, weight)| weight).sum();
-            for (home, weight) in homes {
+            for &(home, weight) in homes.iter() {
                 *pools[home].demand.get_or_insert_default() += load.demand.scale(weight / total);
             }
         }
@@ -130,28 +143,26 @@ impl Policy {
     /// Pools with the least choice go first, and the others make do with the room that is left.
     fn share_out(&mut self, now: Duration) {
         let mut active = Vec::new();
-        for (allowed, pools) in &mut self.pools {
-            for pool in pools {
-                match pool.demand {
-                    Some(demand) => {
-                        pool.room = pool.forecast.update(now, demand);
-                        active.push(((pool.cpus.len(), allowed, pool.node), pool));
-                    }
-                    None => pool.forecast = Forecast::default(),
+        for pool in self.pools.values_mut().flatten() {
+            match pool.demand {
+                Some(demand) => {
+                    pool.room = pool.forecast.update(now, demand);
+                    active.push((pool.turn, pool.node, pool));
                 }
+                None => pool.forecast = Forecast::default(),
             }
         }
-        active.sort_unstable_by(|(a, _), (b, _)| a.cmp(b));
+        active.sort_unstable_by_key(|&(turn, node, _)| (turn, node));
         let mut spare = self.capacity.clone();
-        active.into_iter().for_each(|(_, pool)| pool.take_cores(&mut spare));
+        active.into_iter().for_each(|(.., pool)| pool.take_cores(&self.topology, &mut spare));
     }
 
-    fn place(&self, load: &Load<'_>) -> Placement {
+    fn place(&self, load: &Load<'_>, homes: &mut Vec<(usize, f64)>) -> Placement {
         let everything = |reason| Placement { cpus: load.allowed.clone(), reason };
         let pools = &self.pools[load.allowed];
-        let homes = homes(pools, load.nodes);
+        find_homes(pools, load.nodes, homes);
         let homes = || homes.iter().map(|&(home, _)| &pools[home]);
-        if pools[0].cores.is_empty() {
+        if pools[0].slots.is_empty() {
             return everything(Reason::NoUsableCpu);
         }
         let Some(room) = homes().map(|pool| pool.room).sum::<Option<f64>>() else {
@@ -182,48 +193,60 @@ impl Policy {
     }
 
     fn pool(&self, node: Option<u32>, cpus: CpuSet) -> Pool {
-        let mut cores = Vec::new();
-        let mut first_small = 0;
-        for core in &self.topology.big_cores {
-            if core.cpus.overlaps(&cpus) {
-                let fit = |small| threads_that_fit(small, &cpus, self.fill);
-                let small_cores = (first_small..).zip(core.small_cores.iter().map(fit)).collect();
-                cores.push(CoreShare { cpus: &core.cpus & &cpus, small_cores });
-            }
-            first_small += core.small_cores.len();
+        let big_cores = self.topology.big_cores.iter().zip(0..);
+        let small_cores =
+            big_cores.flat_map(|(core, big)| core.small_cores.iter().zip(repeat(big)));
+        let usable = small_cores.zip(0..).filter(|((small, _), _)| small.overlaps(&cpus));
+        let slots = usable.map(|((small, big_core), small_core)| Slot {
+            big_core,
+            small_core,
+            threads: threads_that_fit(small, &cpus, self.fill),
+        });
+        Pool {
+            node,
+            turn: (cpus.len(), self.sets_seen),
+            slots: slots.collect(),
+            cpus,
+            forecast: Forecast::default(),
+            demand: None,
+            room: None,
+            reach: None,
+            given: CpuSet::default(),
         }
-        let (forecast, given) = Default::default();
-        Pool { node, cpus, cores, forecast, demand: None, room: None, given }
     }
 }
 
 impl Pool {
     /// Takes whole big cores, in packing order, until their spare room covers the need.
-    fn take_cores(&mut self, spare: &mut [f64]) {
-        self.given = CpuSet::default();
+    fn take_cores(&mut self, topology: &Topology, spare: &mut [f64]) {
         let mut need = self.room.unwrap_or(0.0).max(LEAST_ROOM);
-        for core in &self.cores {
-            self.given |= &core.cpus;
-            for &(small, fits) in &core.small_cores {
-                let taken = need.min(fits).min(spare[small]);
-                spare[small] -= taken;
-                need -= taken;
-            }
+        let mut reach = 0;
+        for slot in &self.slots {
+            let spare = &mut spare[slot.small_core as usize];
+            let taken = need.min(slot.threads).min(*spare);
+            (*spare, need, reach) = (*spare - taken, need - taken, slot.big_core);
             if need <= 0.0 {
                 break;
             }
         }
+        if self.reach.replace(reach) != Some(reach) {
+            let cores = topology.big_cores.iter().take(reach as usize + 1);
+            self.given = &cores.map(|core| &core.cpus).collect::<CpuSet>() & &self.cpus;
+        }
     }
 }
 
-/// The pools that a load's demand goes to, by index, with their weights.
-fn homes(pools: &[Pool], nodes: &[(u32, f64)]) -> Vec<(usize, f64)> {
+/// Lists in `homes` the pools that a load's demand goes to, by index, with their weights.
+fn find_homes(pools: &[Pool], nodes: &[(u32, f64)], homes: &mut Vec<(usize, f64)>) {
     let home = |&(node, weight): &(u32, f64)| {
         let index = pools.iter().position(|pool| pool.node == Some(node))?;
         (weight > 0.0).then_some((index, weight))
     };
-    let homes: Vec<_> = nodes.iter().filter_map(home).collect();
-    if homes.is_empty() { vec![(0, 1.0)] } else { homes }
+    homes.clear();
+    homes.extend(nodes.iter().filter_map(home));
+    if homes.is_empty() {
+        homes.push((0, 1.0));
+    }
 }
 
 fn threads_that_fit(small_core: &CpuSet, usable: &CpuSet, fill: Fill) -> f64 {
