@@ -250,7 +250,9 @@ fn a_cpuset_that_the_admin_rewrites_stays_as_written() {
 fn a_process_is_packed_when_it_joins_a_cgroup_and_freed_when_it_leaves() {
     require!(can_pack(), NEEDS);
     let (cgroup, elsewhere) = (TestCgroup::new(), TestCgroup::new());
+    let resident = Puppet::start_in(cgroup.dir());
     let mut packer = Packer::start(&[&cgroup.target()]);
+    packer.wait_for_mask(&[resident.pid()], &packed());
     let puppet = Puppet::start_in(cgroup.dir());
     packer.wait_for_mask(&threads(puppet.pid()), &packed());
     puppet.move_to(elsewhere.dir());
