@@ -259,7 +259,8 @@ proptest! {
     fn a_guest_stays_on_its_nodes_while_they_can_run_it((mut host, guests) in any_host()) {
         let topology = host.policy.topology().clone();
         for (guest, placed) in guests.iter().zip(host.run(5 * SECOND, &guests)) {
-            let home: CpuSet = guest.nodes.iter().filter_map(|(id, _)| topology.nodes.get(id)).collect();
+            let nodes = guest.nodes.iter().filter_map(|(id, _)| topology.nodes.get(id));
+            let home: CpuSet = nodes.collect();
             let home = &(&home & &guest.allowed) & &topology.usable();
             match placed.reason {
                 Reason::NodesOverloaded { busy } => prop_assert!(busy > home.len() as f64),
@@ -280,7 +281,7 @@ proptest! {
         prop_assert!(cpus.is_subset(&usable));
         let cores = topology.big_cores.iter().filter(|core| core.cpus.overlaps(&usable));
         let awake = cores.take(topology.big_cores_in(&cpus));
-        prop_assert!(awake.clone().all(|core| core.cpus.overlaps(&cpus)), "the first cores are used");
+        prop_assert!(awake.clone().all(|core| core.cpus.overlaps(&cpus)), "a core was skipped");
         let small_cores = awake.flat_map(|core| &core.small_cores).filter(|s| s.overlaps(&usable));
         let loads: Vec<usize> = small_cores.map(|small| (small & &cpus).len()).collect();
         prop_assert!(!loads.contains(&0) || loads.iter().all(|threads| *threads <= 1));

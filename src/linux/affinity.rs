@@ -18,7 +18,7 @@ const MASK_BITS: u32 = 8192;
 type Mask = [c_ulong; (MASK_BITS / c_ulong::BITS) as usize];
 const NO_CPUS: Mask = [0; (MASK_BITS / c_ulong::BITS) as usize];
 
-/// A thread that is being created inherits a mask before it can be listed, so one pass is not enough.
+/// A thread inherits a mask before it can be listed, so one pass is not enough.
 const MOST_UNDO_PASSES: usize = 20;
 
 static ISOLATED: LazyLock<CpuSet> = LazyLock::new(|| cpu_layout::isolated(&Root::host()));

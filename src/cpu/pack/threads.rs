@@ -64,7 +64,7 @@ impl Roster {
     /// Says whether there were new ones.
     pub fn survey(&mut self) -> Result<bool> {
         let now = affinity::ticks_since_boot();
-        // Only a thread with our mask can hand it down. A leader also adopts its siblings' children.
+        // Only a thread with our mask can hand it down. A leader adopts its siblings' orphans.
         let leader = |tid| matches!(self.family, Family::Process { pid, .. } if pid == tid);
         let is_ours = |tid| self.threads.get(&tid).is_none_or(|t| matches!(t.hold, Hold::Ours(_)));
         let may_have_forked =

@@ -8,12 +8,10 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
+use super::PATIENCE;
 use super::cgroup::unique;
 use super::program::{Finished, command};
 use super::sysroot::cpu_list;
-
-/// Only guards against a hang.
-const PATIENCE: Duration = Duration::from_secs(90);
 
 pub const NEEDS: &str = "packing needs root and two big cores";
 

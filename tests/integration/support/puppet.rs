@@ -92,7 +92,10 @@ fn obey() {
         RESTING.fetch_and(!busy, Ordering::Relaxed);
         std::thread::spawn(move || {
             sender.send(rustix::thread::gettid().as_raw_pid() as u32).unwrap();
-            while busy && !RESTING.load(Ordering::Relaxed) {}
+            // No spin hint: a hypervisor takes that as leave to run something else.
+            while busy && !RESTING.load(Ordering::Relaxed) {
+                std::hint::black_box(());
+            }
             loop {
                 std::thread::park();
             }
