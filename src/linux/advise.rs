@@ -3,9 +3,11 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
 
 use super::maps::Addresses;
 use super::process::{Exited, Process};
+use super::root::Root;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Advice {
@@ -25,6 +27,17 @@ const MOST_RANGES: usize = 1024;
 /// Returns how many of the ranges the kernel refused, as it does locked or unmapped ones.
 /// Each range must be shorter than 2 GiB.
 pub fn advise(process: &Process, ranges: &[Addresses], advice: Advice) -> io::Result<usize> {
+    // Before Linux 6.9, page-out spares a page that KVM has marked as accessed, however long ago,
+    // and only clears the mark.
+    static SPARES_ACCESSED: LazyLock<bool> =
+        LazyLock::new(|| Root::host().kernel_version() < (6, 9));
+    if matches!(advice, Advice::PageOut) && *SPARES_ACCESSED {
+        advise_once(process, ranges, advice)?;
+    }
+    advise_once(process, ranges, advice)
+}
+
+fn advise_once(process: &Process, ranges: &[Addresses], advice: Advice) -> io::Result<usize> {
     let as_iovec = |range: &Addresses| libc::iovec {
         iov_base: range.start as *mut _,
         iov_len: (range.end - range.start) as usize,

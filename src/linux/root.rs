@@ -31,6 +31,19 @@ impl Root {
     pub fn value<T: FromStr>(&self, path: impl AsRef<Path>) -> Option<T> {
         self.read(path).ok()?.parse().ok()
     }
+
+    /// As `uname -r` prints it.
+    pub fn kernel_release(&self) -> String {
+        self.read("/proc/sys/kernel/osrelease").unwrap_or_default()
+    }
+
+    /// The first two numbers of the release.
+    pub fn kernel_version(&self) -> (u32, u32) {
+        let release = self.kernel_release();
+        let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+        let mut next = || numbers.next().and_then(Result::ok).unwrap_or(0);
+        (next(), next())
+    }
 }
 
 /// A kernel file's text, without the newline, or the NUL that some kernels put after it.
