@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 use super::kernel::Kernel;
-use super::launch::{Accel, Boot, Disk, DiskKind, Hardware, Machine, Share, Vm};
+use super::launch::{Accel, Disk, DiskKind, Hardware, Machine, Share, Vm};
 use super::running::{Logs, Running};
 use super::{initramfs, tool};
 use crate::linux::root::Root;
@@ -119,11 +119,9 @@ impl Lab {
             self.swap.map(|_| Disk { serial: "swap", file: file("swap"), kind: DiskKind::Scratch });
         Vm {
             hardware: self.hardware.clone(),
-            boot: Boot::Kernel {
-                image: image.into(),
-                initramfs: Some(file("initramfs")),
-                args: self.all_kernel_args().join(" "),
-            },
+            image: image.into(),
+            initramfs: file("initramfs"),
+            kernel_args: self.all_kernel_args().join(" "),
             disks: root.into_iter().chain(swap).collect(),
             shares: [host].into_iter().chain(writable).collect(),
             console: file("console"),

@@ -80,7 +80,8 @@ pub struct Hardware {
     /// All hardware threads.
     pub cpus: u32,
     pub threads_per_core: u32,
-    /// NUMA nodes inside the guest, each one socket with an equal part of the memory.
+    /// NUMA nodes inside the guest, with equal parts of the memory. Each is a socket, as far as
+    /// there are cores to go round.
     pub nodes: u32,
     /// The host's NUMA node that all guest RAM must come from.
     pub host_node: Option<u32>,
@@ -108,9 +109,9 @@ impl Hardware {
 
     pub fn check(&self) -> Result<()> {
         let Self { memory, cpus, threads_per_core: threads, nodes, .. } = *self;
-        let per_core_row = u64::from(threads) * u64::from(nodes);
+        let per_core_row = u64::from(threads) * u64::from(self.sockets());
         ensure!(
-            cpus > 0 && per_core_row > 0 && u64::from(cpus) % per_core_row == 0,
+            cpus > 0 && nodes > 0 && per_core_row > 0 && u64::from(cpus) % per_core_row == 0,
             "{cpus} CPUs do not divide into {nodes} node(s) of cores with {threads} thread(s)\n\
              Make the number of CPUs a multiple of {}.",
             per_core_row.max(1)
@@ -126,6 +127,10 @@ impl Hardware {
             "KVM cannot run {arch} guests on this host\nUse emulation (tcg)."
         );
         Ok(())
+    }
+
+    fn sockets(&self) -> u32 {
+        self.nodes.min(self.cpus / self.threads_per_core.max(1)).max(1)
     }
 
     /// In MiB, rounded up to what the machine can address.
@@ -167,17 +172,6 @@ impl Hardware {
 }
 
 #[derive(Clone, Debug)]
-pub enum Boot {
-    Kernel {
-        image: PathBuf,
-        initramfs: Option<PathBuf>,
-        args: String,
-    },
-    /// The firmware boots the first disk.
-    FirstDisk,
-}
-
-#[derive(Clone, Debug)]
 pub struct Disk {
     /// Shown to the guest in `/sys/block/*/serial`.
     pub serial: &'static str,
@@ -204,7 +198,9 @@ pub struct Share {
 #[derive(Clone, Debug)]
 pub struct Vm {
     pub hardware: Hardware,
-    pub boot: Boot,
+    pub image: PathBuf,
+    pub initramfs: PathBuf,
+    pub kernel_args: String,
     pub disks: Vec<Disk>,
     pub shares: Vec<Share>,
     /// The file that the serial console is appended to.
@@ -221,27 +217,24 @@ impl Vm {
         self.add_processors(&mut qemu);
         self.add_memory(&mut qemu);
         self.add_devices(&mut qemu);
-        if let Boot::Kernel { image, initramfs, args } = &self.boot {
-            qemu.arg("-kernel").arg(image).args(["-append", args]);
-            if let Some(initramfs) = initramfs {
-                qemu.arg("-initrd").arg(initramfs);
-            }
-        }
+        qemu.arg("-kernel").arg(&self.image).arg("-initrd").arg(&self.initramfs);
+        qemu.args(["-append", &self.kernel_args]);
         qemu
     }
 
     fn add_processors(&self, qemu: &mut Command) {
-        let Hardware { name, cpus, threads_per_core: threads, nodes, .. } = &self.hardware;
+        let Hardware { name, cpus, threads_per_core: threads, .. } = &self.hardware;
         let (accel, cpu) = self.hardware.accel_and_cpu();
         qemu.arg("-name").arg(option("guest=", name, ",debug-threads=on"));
         qemu.args(["-machine", &self.hardware.machine_option(), "-accel", accel, "-cpu", cpu]);
-        let cores = cpus / threads.saturating_mul(*nodes).max(1);
-        qemu.arg("-smp").arg(format!("{cpus},sockets={nodes},cores={cores},threads={threads}"));
+        let sockets = self.hardware.sockets();
+        let cores = cpus / threads.saturating_mul(sockets).max(1);
+        qemu.arg("-smp").arg(format!("{cpus},sockets={sockets},cores={cores},threads={threads}"));
     }
 
     fn add_memory(&self, qemu: &mut Command) {
         let Hardware { nodes, cpus, host_node, .. } = self.hardware;
-        let size = self.hardware.node_memory();
+        let (size, sockets) = (self.hardware.node_memory(), self.hardware.sockets());
         let binding = host_node.map(|node| format!(",host-nodes={node},policy=bind"));
         let binding = binding.unwrap_or_default();
         qemu.arg("-m").arg(format!("{}M", size * u64::from(nodes)));
@@ -250,8 +243,10 @@ impl Vm {
                 .arg(format!("memory-backend-ram,id=ram{node},size={size}M{binding}"));
             if nodes == 1 {
                 qemu.args(["-machine", "memory-backend=ram0"]);
+            } else if node >= sockets {
+                qemu.arg("-numa").arg(format!("node,memdev=ram{node}"));
             } else {
-                let (first, last) = (node * (cpus / nodes), (node + 1) * (cpus / nodes) - 1);
+                let (first, last) = (node * (cpus / sockets), (node + 1) * (cpus / sockets) - 1);
                 qemu.arg("-numa").arg(format!("node,memdev=ram{node},cpus={first}-{last}"));
             }
         }
@@ -322,11 +317,9 @@ mod tests {
     use super::*;
 
     fn line(hardware: Hardware) -> String {
-        let (disks, shares, ports) = Default::default();
-        let console = "log".into();
-        command_line(
-            &Vm { hardware, boot: Boot::FirstDisk, disks, shares, console, ports }.command(),
-        )
+        let (image, initramfs, kernel_args, disks, shares, console, ports) = Default::default();
+        let vm = Vm { hardware, image, initramfs, kernel_args, disks, shares, console, ports };
+        command_line(&vm.command())
     }
 
     #[test]

@@ -101,13 +101,8 @@ impl Running {
         Self { qemu, logs, started: Instant::now(), finished: None, _inputs: inputs }
     }
 
-    /// QEMU's process.
-    pub fn pid(&self) -> u32 {
-        self.qemu.id()
-    }
-
     /// Whether the guest has come as far as starting the command.
-    pub fn booted(&self) -> bool {
+    fn booted(&self) -> bool {
         tail(&self.logs.control).starts_with("started")
     }
 
