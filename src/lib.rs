@@ -33,6 +33,7 @@ pub mod internals {
     pub use crate::cpu::policy::{Demand, Load, Policy};
     pub use crate::cpu::topology::{Fill, Topology};
     pub use crate::linux::cpus::{Cpu, CpuSet};
+    pub use crate::linux::lru_gen::Listing;
     pub use crate::memory::generations::{Generations, Seen, State};
     pub use crate::units::Pages;
 }

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::options::StateDir;
 use super::output;
 use crate::linux::journal;
+use crate::memory::track::mglru::SELF_TEST_STATE_DIR;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,7 +21,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let recovery = journal::recover(&args.state.state_dir)?;
+    let mut recovery = journal::recover(&args.state.state_dir)?;
+    if let Ok(self_test) = journal::recover(SELF_TEST_STATE_DIR.as_ref()) {
+        recovery.undone.extend(self_test.undone);
+        recovery.problems.extend(self_test.problems);
+    }
     if args.json {
         let errors: Vec<String> = recovery.problems.iter().map(|e| format!("{e:#}")).collect();
         let still_running = recovery.in_use;

@@ -1,6 +1,7 @@
 //! What this host can do and, for each thing that it can't, why and the fix. It changes nothing.
 
 mod kernel;
+mod mglru;
 mod swap;
 mod vms;
 
@@ -39,5 +40,5 @@ impl Check {
 
 pub fn examine() -> Vec<Check> {
     let root = Root::host();
-    [kernel::checks(&root), swap::checks(&root), vms::checks()].concat()
+    [kernel::checks(&root), mglru::checks(&root), swap::checks(&root), vms::checks()].concat()
 }

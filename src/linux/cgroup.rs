@@ -145,7 +145,7 @@ impl Cgroup {
         self.dir == self.tree.mount
     }
 
-    pub fn child(&self, name: &str) -> Self {
+    pub fn child(&self, name: impl AsRef<Path>) -> Self {
         Self { tree: self.tree, dir: self.dir.join(name) }
     }
 

@@ -12,6 +12,7 @@ pub mod group;
 pub mod interrupt;
 pub mod journal;
 pub mod lparcfg;
+pub mod lru_gen;
 pub mod mapping;
 pub mod maps;
 pub mod memcg;

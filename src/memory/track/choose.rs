@@ -1,7 +1,11 @@
 //! Picks the best tracker that works for a target.
 
+use std::sync::Once;
+
 use anyhow::Result;
 
+use super::mglru::Mglru;
+use super::mglru::support::Unusable;
 use super::referenced::Referenced;
 use super::sample::Sample;
 use super::{Plan, Tracker, TrackerKind};
@@ -11,14 +15,35 @@ pub fn choose(target: &Target, plan: Plan) -> Result<Box<dyn Tracker>> {
     if let Some(kind) = plan.tracker {
         return build(kind, target, plan);
     }
+    let refusal = match build(TrackerKind::Mglru, target, plan) {
+        Ok(tracker) => return Ok(tracker),
+        Err(refusal) => refusal,
+    };
     // If nothing works, the error to show is that of the tracker which works most widely.
-    build(TrackerKind::Sample, target, plan)
-        .or_else(|error| build(TrackerKind::Referenced, target, plan).map_err(|_| error))
+    let tracker = build(TrackerKind::Sample, target, plan)
+        .or_else(|error| build(TrackerKind::Referenced, target, plan).map_err(|_| error))?;
+    explain(target, tracker.kind(), &refusal);
+    Ok(tracker)
 }
 
 fn build(kind: TrackerKind, target: &Target, plan: Plan) -> Result<Box<dyn Tracker>> {
     Ok(match kind {
+        TrackerKind::Mglru => Box::new(Mglru::new(target, plan)?),
         TrackerKind::Sample => Box::new(Sample::new(target, plan)?),
         TrackerKind::Referenced => Box::new(Referenced::new(target, plan)?),
     })
+}
+
+/// On a host with MGLRU on, people expect it to be used, so they are told why it is not.
+fn explain(target: &Target, chosen: TrackerKind, refusal: &anyhow::Error) {
+    static SAID_OF_THE_HOST: Once = Once::new();
+    let refusal_text = format!("{refusal:#}");
+    let cause = refusal_text.lines().next().unwrap_or_default();
+    match refusal.downcast_ref() {
+        Some(Unusable::Absent | Unusable::Off) => tracing::debug!("{target}: {cause}"),
+        Some(_) => {
+            SAID_OF_THE_HOST.call_once(|| tracing::info!("using {chosen}, not mglru: {cause}"))
+        }
+        None => tracing::info!("{target}: using {chosen}, not mglru: {cause}"),
+    }
 }

@@ -1,6 +1,7 @@
 //! Trackers: each finds how much of a target was last used how long ago, and evicts the oldest.
 
 mod choose;
+pub mod mglru;
 mod referenced;
 mod sample;
 
@@ -21,6 +22,8 @@ pub const SHORTEST_WINDOW: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum TrackerKind {
+    /// Have the kernel sort pages into generations by last use; needs Linux 6.12 for guests
+    Mglru,
     /// Page out a small random sample, and count what comes back
     Sample,
     /// Read the accessed bits of a plain process; blind to guests

@@ -41,6 +41,7 @@ pub struct Sample {
     /// The ages at which the window is still to be looked at, the last first.
     looks: Vec<Duration>,
     looks_taken: usize,
+    uses_lru: bool,
     lru: Option<Lru>,
     evicted: bool,
     split: HugePages,
@@ -49,10 +50,17 @@ pub struct Sample {
 
 impl Sample {
     pub fn new(target: &Target, plan: Plan) -> Result<Self> {
-        obstacle::check_paging(target)?;
+        let mut sample = Self::beside_another(target, plan)?;
         if plan.evicts {
             obstacle::reclaimable_memcg(target)?;
         }
+        sample.uses_lru = plan.evicts;
+        Ok(sample)
+    }
+
+    /// One that only measures, while another tracker does any evicting.
+    pub fn beside_another(target: &Target, plan: Plan) -> Result<Self> {
+        obstacle::check_paging(target)?;
         Ok(Self {
             target: target.clone(),
             plan,
@@ -60,11 +68,17 @@ impl Sample {
             window: None,
             looks: Vec::new(),
             looks_taken: 0,
+            uses_lru: false,
             lru: None,
             evicted: false,
             split: HugePages::default(),
             faults: 0,
         })
+    }
+
+    /// The other tracker has evicted, so cold huge pages are not to be put back.
+    pub fn note_eviction(&mut self) {
+        self.evicted = true;
     }
 
     /// Primes early in the window, so that its wait mostly overlaps the sample's; but only if
@@ -87,7 +101,7 @@ impl Tracker for Sample {
     fn begin(&mut self) -> Result<Duration> {
         self.rest();
         obstacle::check_paging(&self.target)?;
-        let memcg = self.plan.evicts.then(|| obstacle::reclaimable_memcg(&self.target));
+        let memcg = self.uses_lru.then(|| obstacle::reclaimable_memcg(&self.target));
         self.lru = memcg.transpose()?.map(Lru::new);
         let effort = match self.plan {
             Plan { continuous: true, .. } => TO_WATCH,
