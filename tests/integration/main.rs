@@ -8,6 +8,7 @@ mod bench_report;
 mod bench_run;
 mod kv;
 mod lab;
+mod lab_memory;
 mod library;
 mod microvm;
 mod numbers;

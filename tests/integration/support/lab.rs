@@ -61,6 +61,8 @@ impl Lab {
         if !self.flags.iter().any(|flag| flag == "--timeout") {
             command.args(["--timeout", "15m"]);
         }
+        // Under emulation a backtrace takes many seconds.
+        command.env("RUST_BACKTRACE", "0");
         command.args(&self.flags).arg("--").args(words).env(KERNEL_VARIABLE, &self.kernel);
         command
     }

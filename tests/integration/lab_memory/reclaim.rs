@@ -1,0 +1,132 @@
+//! Reclaim through cgroup v2, checked against the kernel's own counters.
+
+use std::fs;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use super::host::*;
+use crate::support::cgroup::TestCgroup;
+use crate::support::program::{self, Finished};
+use crate::support::{lab, wait_until};
+
+/// Reclaims, checks the figures that must hold everywhere, and gives the report and the fall.
+fn reclaim_the_cold(vm: &Vm) -> (Value, u64) {
+    let (charge, refaults) = (vm.cgroup.charge(), vm.cgroup.refaults());
+    let row = only_row(vm.reclaim());
+    let fall = charge.saturating_sub(vm.cgroup.charge());
+    vm.let_it_run();
+    let of_cold = fall as f64 / vm.cold_bytes() as f64;
+    let came_back = (vm.cgroup.refaults() - refaults) * PAGE;
+    let of_hot = came_back as f64 / number(&vm.guest.ready, "hot_bytes") as f64;
+    eprintln!("freed {:.1}% of cold; {:.1}% of hot came back", of_cold * 100.0, of_hot * 100.0);
+    assert_eq!(row["tracker"], tracker_for_guests());
+    assert!(of_cold >= 0.90 && of_hot < 0.03);
+    (row, fall)
+}
+
+#[track_caller]
+fn assert_honest(row: &Value, truly_freed: u64) {
+    let claimed = number(row, "freed_bytes");
+    assert!(claimed.abs_diff(truly_freed) <= truly_freed / 20, "{claimed} for {truly_freed}");
+}
+
+/// As libvirt does: the VMM in a threaded `emulator` child, and each vCPU thread in another.
+fn move_into_threaded_children(vm: &Vm) {
+    let top = vm.cgroup.dir();
+    for child in ["emulator", "vcpu0"] {
+        fs::create_dir(top.join(child)).unwrap();
+        fs::write(top.join(child).join("cgroup.type"), "threaded").unwrap();
+    }
+    vm.cgroup.write("cgroup.subtree_control", "+cpu +cpuset");
+    for thread in fs::read_dir(format!("/proc/{}/task", vm.guest.pid())).unwrap().flatten() {
+        let is_vcpu = read(thread.path().join("comm")).to_lowercase().contains("cpu");
+        let file = if is_vcpu { "vcpu0/cgroup.threads" } else { "emulator/cgroup.threads" };
+        vm.cgroup.write(file, thread.file_name().display());
+    }
+    assert!(!vm.cgroup.read("vcpu0/cgroup.threads").is_empty());
+}
+
+fn anon_by_node(cgroup: &TestCgroup) -> Vec<u64> {
+    let stats = cgroup.read("memory.numa_stat");
+    let nodes = stats.lines().find_map(|line| line.strip_prefix("anon ")).unwrap().split(' ');
+    nodes.map(|node| node.split_once('=').unwrap().1.parse().unwrap()).collect()
+}
+
+#[test]
+#[ignore = "runs in the lab"]
+fn a_libvirt_guest_on_two_nodes_is_measured_and_goes_to_a_swap_disk() {
+    lab::inside!();
+    let slice = TestCgroup::new();
+    slice.write("cgroup.subtree_control", "+cpu +cpuset");
+    let scope = slice.child(r"machine-qemu\x2d1\x2dguest.scope");
+    let libvirt = scope.child("libvirt");
+    scope.write("cgroup.subtree_control", "+cpu +cpuset");
+    let mut vm =
+        Vm::start_behind(&["numactl", "--interleave=all"], libvirt, "--memory 32M --hot 40%");
+    let _children_gone = Afterwards(format!(
+        "cd '{}'; echo 1 >cgroup.kill; until rmdir */ 2>/dev/null; do sleep 0.1; done",
+        vm.cgroup.dir().display()
+    ));
+    move_into_threaded_children(&vm);
+    assert!(matches!(anon_by_node(&vm.cgroup)[..], [a, b] if a.min(b) > 14 * MIB));
+
+    let measured = only_row(vm.wss(&[]));
+    assert_eq!(measured["tracker"], tracker_for_guests());
+    assert_hot_share(&measured, 0.40);
+
+    let (row, fall) = reclaim_the_cold(&vm);
+    assert_honest(&row, fall);
+    assert!(anon_by_node(&vm.cgroup).iter().all(|anon| *anon < 9 * MIB));
+    vm.guest.assert_intact();
+}
+
+#[test]
+#[ignore = "runs in the lab"]
+fn what_zram_keeps_is_not_counted_as_freed() {
+    lab::inside!();
+    let _disk_again = Afterwards(format!("swapoff /dev/zram0; swapon {SWAP_DISK}"));
+    shell(&format!(
+        "modprobe zram; echo 256M >/sys/block/zram0/disksize; mkswap /dev/zram0
+         swapon /dev/zram0; swapoff {SWAP_DISK}"
+    ));
+    let in_zram = || -> u64 {
+        read("/sys/block/zram0/mm_stat").split_whitespace().nth(2).unwrap().parse().unwrap()
+    };
+    let mut vm = Vm::start("--memory 48M --hot 40% --pages memfd");
+    let before = in_zram();
+    let (row, fall) = reclaim_the_cold(&vm);
+    let kept = in_zram() - before;
+    assert!(kept > fall / 4, "the guest's pages compress too well to show anything");
+    assert_honest(&row, fall - kept);
+    vm.guest.assert_intact();
+}
+
+#[test]
+#[ignore = "runs in the lab"]
+fn the_daemon_takes_cold_memory_and_leaves_an_all_hot_guest_alone() {
+    lab::inside!();
+    let all_hot = Vm::start("--memory 16M --hot 100%");
+    let mut vm = Vm::start("--memory 24M --hot 50%");
+    let (charge, refaults) = (vm.cgroup.charge(), vm.cgroup.refaults());
+    let state = tempfile::tempdir().unwrap();
+    let log = state.path().join("log");
+    let mut run = program::command(["run", "-v", &vm.target, &all_hot.target, "--cold-after"]);
+    run.arg(format!("{}ms", vm.window_ms())).arg("--state-dir").arg(state.path());
+    let mut daemon = run.stderr(fs::File::create(&log).unwrap()).spawn().unwrap();
+    let _log = Afterwards(format!("cat {} >&2", log.display()));
+
+    // The daemon leaves the last megabyte, and the margin, as not worth a step.
+    let goal = charge - (vm.cold_bytes() - 2 * MIB);
+    let limit = Duration::from_secs(180);
+    wait_until("the cold memory has gone", limit, || vm.cgroup.charge() <= goal);
+    vm.let_it_run();
+    kill_process(Pid::from_child(&daemon), Signal::TERM).unwrap();
+    let status = daemon.wait().unwrap().code();
+    Finished { status, stdout: String::new(), stderr: read(&log) }.exits(0, &["aging took"]);
+
+    assert!((vm.cgroup.refaults() - refaults) * PAGE < 12 * MIB * 3 / 100);
+    assert_eq!(all_hot.cgroup.read("memory.swap.current"), "0");
+    vm.guest.assert_intact();
+}
