@@ -22,7 +22,8 @@ const HUGE_PAGE: usize = 512 * PAGE;
 #[test]
 fn cold_pages_are_found_on_a_kernel_that_can_see_them() {
     require!(lab::available(), lab::NEEDS);
-    Lab::new("7.3").flags(["--swap", "256M"]).run_checks(&[
+    // One CPU, because paging out skips pages that wait in the LRU batch of another.
+    Lab::new("7.3").flags(["--cpus", "1", "--swap", "256M"]).run_checks(&[
         "library::the_example_follows_a_real_guest",
         "library::ages_count_rounds_and_leave_out_what_is_not_in_memory",
         "library::a_huge_page_has_one_age",
@@ -33,7 +34,9 @@ fn cold_pages_are_found_on_a_kernel_that_can_see_them() {
 #[test]
 fn an_older_kernel_is_refused() {
     require!(lab::available(), lab::NEEDS);
-    Lab::new("6.12").run_checks(&["library::the_error_names_the_kernel_that_is_needed"]);
+    Lab::new("6.12")
+        .flags(["--cpus", "1"])
+        .run_checks(&["library::the_error_names_the_kernel_that_is_needed"]);
 }
 
 /// Memory that is never unmapped.
