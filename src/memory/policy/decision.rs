@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use super::Limits;
 use crate::memory::pools::{Level, Pool};
 use crate::memory::reading::Reading;
 use crate::memory::steward::Strain;

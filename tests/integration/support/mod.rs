@@ -1,5 +1,6 @@
 //! What the themes share.
 
+pub mod background;
 pub mod cgroup;
 pub mod guest;
 pub mod lab;

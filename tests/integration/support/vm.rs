@@ -56,7 +56,7 @@ impl TestVm {
     }
 
     pub fn size(&self) -> u64 {
-        bytes(&self.guest.ready, "memory")
+        bytes(&self.guest.ready, "filled")
     }
 
     pub fn hot(&self) -> u64 {

@@ -1,0 +1,156 @@
+//! `reclaim` and `warm`, on real KVM guests and a real memcached.
+
+use std::time::Duration;
+
+use crate::support::background::Background;
+use crate::support::cgroup::TestCgroup;
+use crate::support::guest::command_in;
+use crate::support::memcached::{Memcached, has_memcached};
+use crate::support::program::{Finished, overbook};
+use crate::support::require;
+use crate::support::vm::{MIB, NEEDS, TestVm, bytes, can_swap_guests, rollup};
+
+/// Reclaims, and checks the shares of cold memory freed and of hot pages that faulted back.
+#[track_caller]
+fn assert_reclaims(vm: &mut TestVm, flags: &str, least_freed: f64, most_refaulted: f64) {
+    vm.lap();
+    let before = vm.cgroup.charge();
+    let row = vm.row(&format!("reclaim --older-than 2s {flags}"));
+    vm.lap();
+    let fall = before - vm.cgroup.charge();
+    let (freed, refaulted) = (fall as f64 / vm.cold() as f64, vm.hot_refaulted());
+    eprintln!("freed {freed:.3} of cold, {refaulted:.4} of hot came back, fall {fall}: {row}");
+    assert!(freed >= least_freed && refaulted < most_refaulted);
+    assert!(bytes(&row, "freed").abs_diff(fall) < fall / 20);
+}
+
+#[test]
+fn scattered_base_pages_give_up_their_cold_part_and_warm_brings_it_back() {
+    require!(can_swap_guests(), NEEDS);
+    let mut vm = TestVm::start("--memory 1G --hot 10% --layout scattered --vcpus 2");
+    assert_reclaims(&mut vm, "", 0.90, 0.03);
+
+    vm.cgroup.write(vm.cgroup.limit_file(), 512 * MIB);
+    let row = vm.row("warm --keep-free 128M");
+    assert!(row["stopped_by"].as_str().unwrap().starts_with("cgroup "), "{row}");
+    assert!((352 * MIB..=392 * MIB).contains(&vm.cgroup.charge()), "{}", vm.cgroup.charge());
+
+    vm.cgroup.write(vm.cgroup.limit_file(), 4096 * MIB);
+    assert_eq!(bytes(&vm.row("warm"), "swapped"), 0);
+    assert!(rollup(vm.guest.pid(), "Rss") >= vm.size());
+    vm.guest.assert_intact();
+}
+
+#[test]
+fn shared_memory_is_reclaimed_and_warmed_without_filling_its_holes() {
+    require!(can_swap_guests(), NEEDS);
+    let mut vm = TestVm::start("--memory 640M --fill 512M --hot 60% --pages memfd");
+    assert_reclaims(&mut vm, "", 0.90, 0.03);
+    assert!(bytes(&vm.row("vms"), "swapped") > vm.cold() / 2);
+    vm.row("warm");
+    assert_eq!(bytes(&vm.row("vms"), "resident"), vm.size());
+    vm.guest.assert_intact();
+}
+
+#[test]
+fn cold_huge_pages_go_and_hot_ones_stay_whole() {
+    require!(can_swap_guests(), NEEDS);
+    let mut vm = TestVm::start("--memory 512M --hot 35% --pages thp --layout contiguous");
+    assert_reclaims(&mut vm, "", 0.90, 0.03);
+    assert!(vm.huge() >= vm.hot() * 95 / 100, "{}", vm.huge());
+    vm.guest.assert_intact();
+}
+
+#[test]
+fn huge_pages_in_use_are_split_only_when_asked() {
+    require!(can_swap_guests(), NEEDS);
+    let mut vm = TestVm::start("--memory 512M --hot 20% --pages thp --layout scattered");
+    let huge = vm.huge();
+    let shown = vm.run("reclaim --older-than 2s").succeeds().stdout;
+    assert!(shown.contains("--split-huge"), "{shown}");
+    assert!(huge > 0 && vm.huge() >= huge * 9 / 10, "{} of {huge}", vm.huge());
+    assert_reclaims(&mut vm, "--split-huge", 0.85, 0.10);
+    vm.guest.assert_intact();
+}
+
+#[test]
+fn a_single_hot_page_keeps_a_huge_page_whole() {
+    require!(can_swap_guests(), NEEDS);
+    let mut vm = TestVm::start("--memory 512M --hot 1M --pages thp --layout scattered");
+    let pages = vm.guest.hot_pages();
+    assert!(pages.iter().map(|run| run.start / 512).eq(0..256), "one in each: {pages:?}");
+    let huge = vm.huge();
+    vm.row("reclaim --older-than 2s");
+    assert!(huge > 0 && vm.huge() >= huge * 9 / 10, "{} of {huge}", vm.huge());
+    vm.guest.assert_intact();
+}
+
+#[test]
+fn sigkill_stops_reclaim_and_leaves_nothing_behind() {
+    require!(can_swap_guests(), NEEDS);
+    let mut vm = TestVm::start("--memory 1G --hot 10%");
+    let limit = vm.cgroup.read(vm.cgroup.limit_file());
+    let full = vm.cgroup.charge();
+    let mut reclaim = Background::start(["reclaim", "--older-than", "1s", &vm.target()]);
+    reclaim.wait_until("reclaim under way", |_| vm.cgroup.charge() < full - 64 * MIB);
+    assert_eq!(reclaim.children(), [] as [u32; 0]);
+    reclaim.signal(rustix::process::Signal::KILL);
+    let at_kill = vm.cgroup.charge();
+    reclaim.finish();
+    std::thread::sleep(Duration::from_secs(1));
+    assert!(at_kill > 256 * MIB, "it was killed midway");
+    assert!(at_kill.saturating_sub(vm.cgroup.charge()) < 16 * MIB);
+    assert_eq!(vm.cgroup.read(vm.cgroup.limit_file()), limit);
+    vm.guest.assert_intact();
+}
+
+#[test]
+fn what_the_admin_protects_stays() {
+    require!(can_swap_guests(), NEEDS);
+    let vm = TestVm::start("--memory 256M --hot 10%");
+    let files = ["memory.low", "memory.soft_limit_in_bytes"];
+    vm.cgroup
+        .write(files.iter().find(|file| vm.cgroup.dir().join(file).exists()).unwrap(), 160 * MIB);
+    assert_eq!(vm.row("reclaim --older-than 1s")["ended"], "protected");
+    assert!((156 * MIB..176 * MIB).contains(&vm.cgroup.charge()), "{}", vm.cgroup.charge());
+}
+
+#[test]
+fn a_shared_cgroup_is_never_reclaimed_as_a_whole() {
+    require!(can_swap_guests(), NEEDS);
+    let vm = TestVm::start("--memory 64M --hot 10%");
+    let mut stranger = command_in(&[vm.cgroup.dir()], "sleep").arg("600").spawn().unwrap();
+    let comm = || std::fs::read_to_string(format!("/proc/{}/comm", stranger.id())).unwrap();
+    crate::support::wait_until("it has joined", crate::support::PATIENCE, || comm() == "sleep\n");
+    let refused = vm.run("reclaim --older-than 1s --tracker sample");
+    stranger.kill().unwrap();
+    stranger.wait().unwrap();
+    refused.exits(1, &["shares the cgroup", "sleep", "systemd-run"]);
+    assert!(vm.cgroup.charge() > vm.size());
+}
+
+#[test]
+fn memcached_gives_up_the_items_that_are_not_read() {
+    require!(can_swap_guests() && has_memcached(), "this needs root, swap and memcached");
+    let cgroup = TestCgroup::new();
+    let server = Memcached::start_in(&[cgroup.dir()], &["-m", "1024"]);
+    let items = "--keys 200000 --value-size 2000";
+    Finished::of(&mut server.kv(&format!("fill {items} --threads 2"))).succeeds();
+    let hot = format!("read {items} --hot 20% --run-length 1000 --access ordered");
+    let mut reader = server.kv(&format!("{hot} --duration 10m")).spawn().unwrap();
+    // Long enough for three rounds of the hot items, however busy the machine is.
+    let began = std::time::Instant::now();
+    crate::support::wait_until("they were read", crate::support::PATIENCE, || {
+        server.stat("get_hits") > 120_000
+    });
+    let window = format!("{}ms", began.elapsed().as_millis().max(2000));
+
+    let before = cgroup.charge();
+    let run = overbook(["reclaim", "--older-than", &window, &cgroup.target()]);
+    let after = cgroup.charge();
+    reader.kill().unwrap();
+    reader.wait().unwrap();
+    eprintln!("{before} to {after}: {}", run.succeeds().stdout);
+    assert!(before - after > before * 4 / 5 * 3 / 4);
+    Finished::of(&mut server.kv(&format!("verify {items} --threads 4"))).succeeds();
+}

@@ -1,0 +1,63 @@
+//! The daemon, on real KVM guests.
+
+use std::time::Duration;
+
+use crate::support::background::Background;
+use crate::support::cgroup::TestCgroup;
+use crate::support::require;
+use crate::support::vm::{MIB, NEEDS, TestVm, can_swap_guests};
+
+#[test]
+fn guests_are_served_as_they_come_and_an_all_hot_one_loses_nothing() {
+    require!(can_swap_guests(), NEEDS);
+    let host = TestCgroup::new();
+    let mut busy = TestVm::start_in(host.child("busy"), "--memory 512M --hot 100%");
+    let full = busy.cgroup.charge();
+    let mut daemon = Background::start(["run", "--cold-after", "2s", &host.target()]);
+    daemon.wait_for_log("nothing more is cold");
+
+    let mut late = TestVm::start_in(host.child("late"), "--memory 512M --hot 20%");
+    let goal = late.size() - late.cold() * 9 / 10;
+    daemon.wait_until("its cold memory gone", |_| late.cgroup.charge() < goal);
+    assert!(late.hot_refaulted() < 0.03);
+    late.guest.assert_intact();
+    let gone = format!("{}: gone", late.target());
+    drop(late);
+    daemon.wait_for_log(&gone);
+
+    daemon.stop();
+    assert!(busy.cgroup.charge() > full - MIB, "{}", daemon.log());
+    assert!(!daemon.log().contains(&format!("{}: reclaim", busy.target())), "{}", daemon.log());
+    busy.guest.assert_intact();
+}
+
+#[test]
+fn huge_pages_are_split_only_once_memory_is_short() {
+    require!(can_swap_guests(), NEEDS);
+    let host = TestCgroup::new();
+    host.write(host.limit_file(), 4096 * MIB);
+    let mut vm = TestVm::start_in(host.child("vm"), "--memory 512M --hot 20% --pages thp");
+    let huge = vm.huge();
+    let mut daemon =
+        Background::start(["run", "--cold-after", "2s", "--keep-free", "1G", &vm.target()]);
+    daemon.wait_for_log("in huge pages that are in use");
+    assert!(vm.cgroup.charge() > vm.size() - 32 * MIB && vm.huge() > huge / 2);
+
+    host.write(host.limit_file(), 1280 * MIB);
+    daemon.wait_until("room made", |_| host.charge() <= 256 * MIB);
+    assert!(daemon.log().contains("split huge pages: cgroup"), "{}", daemon.log());
+    daemon.stop();
+    assert!(vm.hot_refaulted() < 0.10);
+    vm.guest.assert_intact();
+}
+
+#[test]
+fn a_dry_run_says_what_it_would_do_and_takes_nothing() {
+    require!(can_swap_guests(), NEEDS);
+    let vm = TestVm::start("--memory 256M --hot 20%");
+    let mut daemon = Background::start(["run", "--dry-run", "--cold-after", "1s", &vm.target()]);
+    daemon.wait_for_log("would reclaim");
+    std::thread::sleep(Duration::from_secs(2));
+    daemon.stop();
+    assert!(vm.cgroup.charge() > vm.size());
+}
