@@ -41,8 +41,9 @@ fn main() -> Result<()> {
         (merging(&scattered), &mut |table| table.merge(scattered.iter().cloned())),
         (merging(&clustered), &mut |table| table.merge(clustered.iter().cloned())),
         ("histogram".into(), &mut |table| _ = black_box(table.histogram(table.all()))),
-        ("ranges older than 2".into(), &mut |table| _ = black_box(table.older_than(2).count())),
-        ("youngest first".into(), &mut |table| _ = black_box(table.youngest_first().count())),
+        ("ranges older than 2".into(), &mut |table| {
+            _ = black_box(table.ranges(table.all(), State::idle_for_at_least(2)).count())
+        }),
         ("huge page densities".into(), &mut |table| {
             black_box(
                 table.densities(Pages(512), State::IN_USE).map(|huge| huge.hot).sum::<Pages>(),

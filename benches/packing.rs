@@ -16,9 +16,10 @@ use serde_json::Value;
 use statrs::distribution::{ContinuousCDF, StudentsT};
 use statrs::statistics::{Data, Median, Statistics};
 
+use support::background::Background;
 use support::cgroup::{TestCgroup, unique};
 use support::guest::{Guest, command_in};
-use support::packing::{NEEDS, Packer, can_pack, mask, packed, thread_named};
+use support::packing::{NEEDS, can_pack, mask, packed, thread_named};
 use support::program::{OVERBOOK, overbook};
 
 /// Killed on drop.
@@ -81,7 +82,7 @@ fn light() {
     let burst = &outcome(search(&cgroups[0], "-t 1 -S 0.1 --duty 20%"))["burst_records"];
     // Keeps the cgroup packed between runs, so that no run includes the packer's first look.
     let resident = Sleeper(command_in(&[cgroups[1].dir()], "sleep").arg("1h").spawn().unwrap());
-    let mut packer = Packer::start(&[&cgroups[1].target()]);
+    let mut packer = Background::packer(&[&cgroups[1].target()]);
     packer.wait_for_mask(&[resident.0.id()], &packed());
     let arms = interleaved(16, |packing| {
         let args = format!("-t 2 -S 5 --duty 20% --burst {burst}");
@@ -105,7 +106,7 @@ fn full() {
     let cgroup = TestCgroup::new();
     let arms = interleaved(16, |packing| {
         let search = search(&cgroup, "-S 5");
-        let _packer = packing.then(|| Packer::start(&[&cgroup.target()]));
+        let _packer = packing.then(|| Background::packer(&[&cgroup.target()]));
         outcome(search)
     });
     print_throughput(&arms);
@@ -120,7 +121,7 @@ fn widen() {
     let [first, second] = names.map(|name| format!("vm:{name}"));
     let (narrow, mut random) = (packed(), fastrand::Rng::with_seed(1));
     let trial = |_| {
-        let mut packer = Packer::start(&[&first, &second]);
+        let mut packer = Background::packer(&[&first, &second]);
         packer.wait_for_mask(&vcpus, &narrow);
         // The burst falls anywhere within a tick.
         sleep(Duration::from_millis(random.u64(500..600)));
@@ -148,7 +149,7 @@ fn overhead() {
     for vcpus in ["2", "250"] {
         let name = unique("idle");
         let guest = Guest::start(&["--name", &name, "--vcpus", vcpus, "--duty", "0%"]);
-        let mut packer = Packer::start(&[&format!("vm:{name}")]);
+        let mut packer = Background::packer(&[&format!("vm:{name}")]);
         packer.wait_for_mask(&[thread_named(guest.pid(), "vcpu0")], &packed());
         let schedstat = format!("/proc/{}/schedstat", thread_named(packer.pid(), "pack"));
         let nanos = || {

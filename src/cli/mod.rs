@@ -4,6 +4,7 @@ mod bench;
 mod check_config;
 mod demo;
 mod doctor;
+mod heat_map;
 mod lab;
 mod load;
 mod manual;

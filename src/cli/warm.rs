@@ -14,7 +14,7 @@ use crate::daemon::status::TargetStatus;
 use crate::linux::process::Pid;
 use crate::linux::signals::Stop;
 use crate::memory::policy::HostLimits;
-use crate::memory::warm::warm;
+use crate::memory::warm::{Request, warm};
 use crate::target::{Name, Selection, Target};
 use crate::units::{Amount, Bytes};
 
@@ -30,6 +30,10 @@ pub struct Args {
     #[arg(long, value_name = "SIZE")]
     keep_free: Option<Amount>,
 
+    /// Bring back no more than this from each target
+    #[arg(long, value_name = "SIZE")]
+    at_most: Option<Bytes>,
+
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -41,6 +45,8 @@ struct Row {
     pid: Option<Pid>,
     warmed_bytes: Bytes,
     swapped_bytes: Bytes,
+    /// Whether the daemon knew its pages' ages, so that the most recently used came first.
+    by_age: bool,
     /// What would have run short.
     stopped_by: Option<String>,
 }
@@ -53,12 +59,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
     warn_of_daemon(&args.state, found.results.iter().map(|(target, ())| target));
     let spinner = Spinner::start("reading from swap".into());
     let served = found.each("warm", |target| {
-        let done = warm(target, keep_free, &stop)?;
+        let daemon = Remote { state_dir: &args.state.state_dir };
+        let first = target.pid().and_then(|pid| daemon.recently_used(pid).ok()).unwrap_or_default();
+        let request = Request { keep_free, at_most: args.at_most.unwrap_or(Bytes::MAX), first };
+        let done = warm(target, &request, &stop)?;
         Ok(Row {
             name: target.name.clone(),
             pid: target.pid(),
             warmed_bytes: done.warmed,
             swapped_bytes: done.still_swapped,
+            by_age: !request.first.is_empty(),
             stopped_by: done.stopped_by.map(|pool| pool.to_string()),
         })
     });

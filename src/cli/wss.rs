@@ -4,12 +4,15 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use serde::Serialize;
 
+use super::heat_map;
 use super::options::{parse_window, require_root};
 use super::progress::Spinner;
 use super::table::{Align, Table, bar};
 use super::targets::{self, AnyTargets};
 use crate::linux::signals::Stop;
+use crate::memory::heat::Cell;
 use crate::memory::reading::AgeRange;
 use crate::memory::steward::Steward;
 use crate::memory::track::{Plan, TrackerKind};
@@ -36,9 +39,21 @@ pub struct Args {
     #[arg(long)]
     ages: bool,
 
+    /// Draw a heat map of each target's memory
+    #[arg(long)]
+    map: bool,
+
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+#[derive(Serialize)]
+struct Row {
+    #[serde(flatten)]
+    set: WorkingSet,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    map: Option<Vec<Cell>>,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -49,22 +64,28 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let found = targets::find_to_page(args.targets.selection())?;
     let spinner = Spinner::start(format!("watching for {}", show_duration(args.window)));
     let served = found.each("measure", |target| {
-        let mut steward = Steward::new(target, plan, &stop)?;
+        let knows_places =
+            if target.vm().is_some() { TrackerKind::Probe } else { TrackerKind::Sample };
+        let tracker = plan.tracker.or(args.map.then_some(knows_places));
+        let mut steward = Steward::new(target, Plan { tracker, ..plan }, &stop)?;
         let reading = steward.measure()?;
-        Ok(WorkingSet::new(target, Some(steward.tracker()), &reading, args.window))
+        let set = WorkingSet::new(target, Some(steward.tracker()), &reading, args.window);
+        Ok(Row { set, map: args.map.then(|| steward.heat_map(heat_map::CELLS)).transpose()? })
     });
     drop(spinner);
-    served.report(args.json, |sets| {
-        let has_generations = |set: &WorkingSet| {
-            !matches!(set.tracker, Some(TrackerKind::Sample | TrackerKind::Referenced))
-        };
-        let drawn = sets.iter().filter(|(_, set)| args.ages || has_generations(set));
-        let histograms = drawn.map(|(target, set)| format!("\n\n{}", histogram(target, set)));
-        table(sets, args.window) + &histograms.collect::<String>()
+    served.report(args.json, |rows| {
+        let mut parts = vec![table(rows, args.window)];
+        for (target, Row { set, map }) in rows {
+            if args.ages || set.tracker == Some(TrackerKind::Mglru) {
+                parts.push(histogram(target, set));
+            }
+            parts.extend(map.iter().map(|cells| heat_map::draw(target, cells)));
+        }
+        parts.join("\n\n")
     })
 }
 
-fn table(sets: &[(Target, WorkingSet)], window: Duration) -> String {
+fn table(rows: &[(Target, Row)], window: Duration) -> String {
     use Align::{Left, Right};
     let mut table = Table::new(&[
         ("TARGET", Left),
@@ -76,7 +97,7 @@ fn table(sets: &[(Target, WorkingSet)], window: Duration) -> String {
         ("TRACKER", Left),
         ("", Left),
     ]);
-    for (target, set) in sets {
+    for (target, Row { set, .. }) in rows {
         let hot_share = set.hot_bytes.share_of(set.resident_bytes);
         let parts = [(set.hot_bytes, '█'), (set.cold_bytes, '░'), (set.swapped_bytes, '·')];
         let whole = set.resident_bytes + set.swapped_bytes;

@@ -14,6 +14,7 @@ use super::roster::Roster;
 use super::status::{DaemonStatus, Status};
 use super::ward::Duty;
 use crate::linux::process::Pid;
+use crate::memory::ages::PageAges;
 use crate::memory::track::Plan;
 use crate::target::Target;
 
@@ -114,6 +115,11 @@ impl Engine {
             let packed = self.targets.iter().filter(|(t, care)| care.pack && !left_alone(t, care));
             packing.set_targets(packed.map(|(target, _)| target.clone()).collect());
         }
+    }
+
+    pub(super) fn page_ages(&self, pid: Pid) -> Vec<PageAges> {
+        let ward = self.reclaiming.wards().find(|ward| ward.target.pid() == Some(pid));
+        ward.map(|ward| ward.report.page_ages.clone()).unwrap_or_default()
     }
 
     pub fn status(&self) -> Status {

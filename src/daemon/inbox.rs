@@ -7,6 +7,8 @@ use anyhow::{Context, Result};
 
 use super::server::Answer;
 use super::status::Status;
+use crate::linux::process::Pid;
+use crate::memory::ages::PageAges;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 /// However many clients ask, the loop describes itself no more often than this.
@@ -16,6 +18,10 @@ pub enum Event {
     Stop,
     Reload,
     Describe(Sender<Status>),
+    PageAges {
+        pid: Pid,
+        reply: Sender<Vec<PageAges>>,
+    },
     /// A pause of no length resumes. No targets means the whole host.
     Pause {
         targets: Vec<String>,

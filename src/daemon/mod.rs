@@ -124,6 +124,7 @@ impl Daemon {
                     Event::Stop => return Ok(()),
                     Event::Reload => self.reload(),
                     Event::Describe(reply) => drop(reply.send(self.status())),
+                    Event::PageAges { pid, reply } => drop(reply.send(self.engine.page_ages(pid))),
                     Event::Pause { targets, length, done } => {
                         drop(done.send(self.engine.with_pauses(|all| all.set(&targets, length))));
                     }

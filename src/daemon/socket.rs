@@ -17,6 +17,9 @@ use super::inbox::{Event, Inbox, Rendered};
 use super::server::{Answer, Server};
 use super::status::Status;
 use crate::linux::group::Group;
+use crate::linux::maps::Addresses;
+use crate::linux::process::Pid;
+use crate::memory::ages;
 
 const NAME: &str = "status.sock";
 const VERSION: u32 = 1;
@@ -34,6 +37,7 @@ struct Envelope {
 enum Request {
     Status,
     Pause { targets: Vec<String>, seconds: f64 },
+    RecentlyUsed { pid: Pid },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -108,6 +112,9 @@ fn answer(sent: &[u8], client: BorrowedFd, status: &mut Rendered) -> Option<Answ
         Ok(Envelope { version: VERSION, request: Request::Pause { targets, seconds } }) => {
             pause(client, targets, seconds, &status.inbox).inspect(|()| status.forget())
         }
+        Ok(Envelope { version: VERSION, request: Request::RecentlyUsed { pid } }) => {
+            return Some(render(recently_used(client, pid, &status.inbox)).into());
+        }
         _ => Err(anyhow!("the daemon does not know that request\nRestart it after an upgrade.")),
     };
     Some(render(outcome).into())
@@ -120,6 +127,15 @@ fn pause(client: BorrowedFd, targets: Vec<String>, seconds: f64, inbox: &Inbox) 
     );
     let length = Duration::try_from_secs_f64(seconds)?.min(LONGEST_PAUSE);
     inbox.ask(|done| Event::Pause { targets, length, done })?
+}
+
+/// The table is read here, on the socket's thread, while its tracker goes on.
+fn recently_used(client: BorrowedFd, pid: Pid, inbox: &Inbox) -> Result<Vec<Addresses>> {
+    /// Keeps the answer to a few MiB.
+    const MOST_RUNS: usize = 1 << 16;
+    ensure!(sockopt::socket_peercred(client)?.uid.is_root(), "only root may ask for page ages");
+    let regions = inbox.ask(|reply| Event::PageAges { pid, reply })?;
+    Ok(ages::recently_used(&regions).take(MOST_RUNS).collect())
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -143,6 +159,11 @@ impl Remote<'_> {
     /// `targets` as the status spells them; none means the whole host. No length resumes.
     pub fn pause(&self, targets: &[String], length: Duration) -> Result<()> {
         self.call(Request::Pause { targets: targets.to_vec(), seconds: length.as_secs_f64() })
+    }
+
+    /// The process's pages in swap, the most recently used first, as far as their ages are known.
+    pub fn recently_used(&self, pid: Pid) -> Result<Vec<Addresses>> {
+        self.call(Request::RecentlyUsed { pid })
     }
 
     fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T> {

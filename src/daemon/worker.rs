@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use crate::linux::signals::Stop;
+use crate::memory::ages::PageAges;
 use crate::memory::policy::{Action, Observation, Order, Phase};
 use crate::memory::pools::Pool;
 use crate::memory::reading::Reading;
@@ -29,6 +30,8 @@ pub struct Report {
     pub tracker: Option<TrackerKind>,
     /// From the last window that ended, for display while the next one is open.
     pub settled: Option<Reading>,
+    /// Empty unless the tracker knows each page's age.
+    pub page_ages: Vec<PageAges>,
     /// Why nothing can be done with the target for now, and the fix.
     pub obstacle: Option<String>,
 }
@@ -183,6 +186,7 @@ impl Job {
             pretended => reading.after_evicting(pretended),
         });
         (seen.strain, seen.has_split) = (steward.strain(), steward.has_split());
+        seen.relief = if self.plan.evicts { steward.relief() } else { Bytes::ZERO };
         seen.busy = shift.not_before.is_some();
 
         let mut desk = self.desk.lock();
@@ -193,6 +197,7 @@ impl Job {
             seen: seen.clone(),
             tracker: Some(steward.tracker()),
             settled,
+            page_ages: steward.page_ages(),
             obstacle: None,
         };
     }

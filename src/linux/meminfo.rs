@@ -12,6 +12,7 @@ pub struct MemInfo {
     pub available: Bytes,
     pub swap_total: Bytes,
     pub swap_free: Bytes,
+    pub swap_cached: Bytes,
     /// What zswap's compressed copies occupy.
     pub zswap: Bytes,
 }
@@ -25,6 +26,7 @@ impl MemInfo {
             available: size("MemAvailable") + shrinkable_zfs_cache(root).unwrap_or_default(),
             swap_total: size("SwapTotal"),
             swap_free: size("SwapFree"),
+            swap_cached: size("SwapCached"),
             zswap: size("Zswap"),
         })
     }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use crate::linux::cgroup::Version;
 use crate::linux::memcg::Memcg;
 use crate::linux::meminfo::MemInfo;
+use crate::linux::process::Process;
 use crate::linux::root::{Root, field};
-use crate::linux::swap::zram_occupied;
+use crate::linux::swap::{areas, zram_occupied};
 use crate::target::Target;
 use crate::units::Bytes;
 
@@ -49,12 +50,27 @@ pub fn counters(target: &Target, own: Option<&Memcg>) -> io::Result<Counters> {
     }
     let mut counters = Counters::default();
     for process in target.processes()? {
-        let status = process.read("status").unwrap_or_default();
-        let resident = ["RssAnon", "RssShmem"].iter().filter_map(|key| field(&status, key));
-        counters.held += Bytes::kib(resident.sum());
+        counters.held += resident(&process);
         counters.major_faults += process.stat().map_or(0, |stat| stat.major_faults);
     }
     Ok(counters)
+}
+
+/// A process's mapped anonymous and shared memory; none once it has exited.
+pub fn resident(process: &Process) -> Bytes {
+    let status = process.read("status").unwrap_or_default();
+    Bytes::kib(["RssAnon", "RssShmem"].iter().filter_map(|key| field(&status, key)).sum())
+}
+
+/// The share of what is in swap that still has its page in memory, in the swap cache.
+pub fn cached_share() -> io::Result<f64> {
+    let host = MemInfo::read(&Root::host())?;
+    Ok(host.swap_cached.share_of(host.swap_used()).min(1.0))
+}
+
+/// Whether all swap is zram, which keeps nothing in the swap cache.
+pub fn swap_is_all_zram() -> bool {
+    areas(&Root::host()).iter().all(|area| area.zram_name().is_some())
 }
 
 /// Swap that is itself in memory, and that the cgroup's charge does not show.

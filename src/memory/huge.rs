@@ -60,6 +60,10 @@ impl HugePages {
         }
     }
 
+    pub fn into_starts(self) -> impl Iterator<Item = u64> {
+        self.0.into_values().flat_map(|(_, starts)| starts)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.values().all(|(_, starts)| starts.is_empty())
     }

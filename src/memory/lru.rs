@@ -21,11 +21,13 @@ pub struct Lru {
     primed: Option<Instant>,
     /// v1 can only be asked for time, not bytes. This is how fast it has been, in bytes a second.
     v1_speed: f64,
+    /// On a busy host a short slice can run out before the kernel has begun.
+    v1_extra: Duration,
 }
 
 impl Lru {
     pub fn new(memcg: Memcg) -> Self {
-        Self { memcg, primed: None, v1_speed: 2e9 }
+        Self { memcg, primed: None, v1_speed: 2e9, v1_extra: Duration::ZERO }
     }
 
     pub fn is_primed(&self) -> bool {
@@ -46,8 +48,8 @@ impl Lru {
         while began.elapsed() < PATIENCE {
             self.step(STEP)?;
             let after = self.memcg.stat()?;
-            if after.anon < before.anon {
-                tracing::debug!("priming unmapped {}", before.anon - after.anon);
+            // Growth would hide what the step took.
+            if after.anon < before.anon || after.anon > before.anon + STEP {
                 break;
             }
             before = after;
@@ -72,10 +74,13 @@ impl Lru {
         if self.memcg.cgroup().version() == Version::V2 {
             return Ok(self.memcg.reclaim(bytes, LONGEST_SLICE)?);
         }
-        let slice = Duration::from_secs_f64(bytes.0 as f64 / self.v1_speed).min(LONGEST_SLICE);
+        let slice = Duration::from_secs_f64(bytes.0 as f64 / self.v1_speed) + self.v1_extra;
+        let slice = slice.min(LONGEST_SLICE);
         let before = self.memcg.charge()?;
         self.memcg.reclaim(bytes, slice)?;
         let freed = before - self.memcg.charge()?;
+        let longer = self.v1_extra + Duration::from_micros(500);
+        self.v1_extra = if freed == Bytes::ZERO { longer } else { Duration::ZERO };
         // Quick to shorten the slice and slow to lengthen it, since too much cannot be taken back.
         let speed = freed.0 as f64 / slice.as_secs_f64().max(1e-4);
         self.v1_speed = speed.max(self.v1_speed * 0.8).clamp(1e8, 8e9);

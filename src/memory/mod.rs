@@ -1,7 +1,9 @@
 //! Finding a target's cold memory and moving it to swap.
 
+pub mod ages;
 mod gauge;
 pub mod generations;
+pub mod heat;
 mod huge;
 mod lru;
 pub mod obstacle;

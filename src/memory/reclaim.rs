@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::Serialize;
 
-use super::gauge::Compression;
+use super::gauge::{Compression, swap_is_all_zram};
 use super::obstacle::{self, SWAP_RESERVE};
 use super::policy::{Limits, Order, SHORT_RATE};
 use super::reading::Reading;
@@ -19,8 +19,8 @@ const CAREFUL_STEP: Bytes = Bytes::mib(1);
 const CAREFUL_PAUSE: Duration = Duration::from_millis(30);
 /// Less than this is not worth a step.
 const CRUMB: Bytes = Bytes::kib(256);
-/// The kernel has nothing more to give if it gives nothing for this long.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// The kernel has nothing more to give if it gives nothing for this long, in this many steps.
+const PATIENCE: (Duration, u32) = (Duration::from_secs(2), 50);
 /// How often it is checked again that the target still owns its cgroup, and so on.
 const RECHECK_EVERY: Duration = Duration::from_millis(250);
 
@@ -62,6 +62,7 @@ impl Steward {
         let before = self.strain();
         let (mut evicted, mut room) = (Bytes::ZERO, Bytes::ZERO);
         let (mut progressed, mut checked) = (began, None::<Instant>);
+        let mut in_vain = 0;
         let floor = self.protected().max(order.floor);
         let ended = loop {
             if checked.is_none_or(|checked| checked.elapsed() > RECHECK_EVERY) {
@@ -83,20 +84,24 @@ impl Steward {
                 _ if stalled > order.stall => break Ended::Pressure,
                 _ if room < CRUMB => break Ended::SwapFull,
                 _ if unprotected < CRUMB => break Ended::Protected,
-                _ if progressed.elapsed() > PATIENCE => break Ended::Exhausted,
+                _ if progressed.elapsed() > PATIENCE.0 && in_vain > PATIENCE.1 => {
+                    break Ended::Exhausted;
+                }
                 _ => {}
             }
             let step = if order.careful { CAREFUL_STEP } else { STEP };
             let step = step.min(left).min(room).min(unprotected);
             let gone = match self.evict(step, order.older_than)? {
                 (Eviction::NotFor(wait), _) => break Ended::TooEarly(wait),
+                (Eviction::Nothing, _) => break Ended::Exhausted,
                 (Eviction::Tried, gone) => gone,
             };
             (evicted, room) = (evicted + gone, room - gone);
             // Page cache may have to go first, and that is progress too.
-            if gone > Bytes::ZERO || self.counters()?.charge < counters.charge {
-                progressed = Instant::now();
+            if gone > Bytes::ZERO || self.probes() || self.counters()?.charge < counters.charge {
+                (progressed, in_vain) = (Instant::now(), 0);
             }
+            in_vain += 1;
             let paced = began + Duration::from_secs_f64(evicted.share_of(order.rate));
             let pause = if order.careful { CAREFUL_PAUSE } else { Duration::ZERO };
             let _ = self.stop.sleep(paced.saturating_duration_since(Instant::now()).max(pause));
@@ -138,6 +143,7 @@ impl Steward {
         let copies = Compression::now(self.memcg.as_ref())?.cost_since(&compression, evicted);
         let (freed, reclaimable) = match before.charge.zip(after.charge) {
             Some((before, after)) => (before - after - copies, Bytes::ZERO),
+            None if swap_is_all_zram() => (evicted - copies, Bytes::ZERO),
             None => (Bytes::ZERO, evicted),
         };
         Ok(Reclaimed { reading, freed, reclaimable, refaults: self.strain().refaults, ended })
@@ -160,6 +166,12 @@ impl Steward {
             stall: limits.stall_allowance(true),
             careful: false,
         };
+        if self.probes() {
+            // Every page is tried once, and has the window to come back.
+            let (_, ended) = self.reclaim(&Order { bytes: Bytes::MAX, ..order })?;
+            self.stop.sleep(age)?;
+            return Ok(if ended == Ended::Exhausted { Ended::Done } else { ended });
+        }
         loop {
             let cold = self.reading().map_or(Bytes::ZERO, |now| now.takeable(age));
             order.bytes = if order.careful { cold } else { cold - reading.margin };

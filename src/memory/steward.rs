@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
+use super::ages::PageAges;
 use super::gauge::{self, Counters};
+use super::heat::{self, Cell};
 use super::huge::{HugePages, IN_USE, MOSTLY_HOT};
 use super::obstacle;
 use super::reading::Reading;
@@ -14,7 +16,7 @@ use crate::linux::memcg::Memcg;
 use crate::linux::process::Exited;
 use crate::linux::signals::Stop;
 use crate::target::Target;
-use crate::units::Bytes;
+use crate::units::{Bytes, Pages};
 
 /// What a target has been through since it was first watched.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,6 +38,7 @@ pub struct Steward {
     reading: Option<Reading>,
     next_look: Option<Instant>,
     held_at_begin: Bytes,
+    swapped_at_begin: Bytes,
     evicted_since_begin: Bytes,
     /// Split on purpose, to free their cold parts.
     split: HugePages,
@@ -46,7 +49,8 @@ pub struct Steward {
 impl Steward {
     pub fn new(target: &Target, plan: Plan, stop: &Stop) -> Result<Self> {
         let tracker = track::choose(target, plan)?;
-        let memcg = target.own_memcg().ok();
+        // What `probe` evicts stays charged until the kernel drops it, so a cgroup shows nothing.
+        let memcg = target.own_memcg().ok().filter(|_| tracker.kind() != TrackerKind::Probe);
         Ok(Self {
             counters: gauge::counters(target, memcg.as_ref())?,
             target: target.clone(),
@@ -58,6 +62,7 @@ impl Steward {
             reading: None,
             next_look: None,
             held_at_begin: Bytes::ZERO,
+            swapped_at_begin: Bytes::ZERO,
             evicted_since_begin: Bytes::ZERO,
             split: HugePages::default(),
             whole: None,
@@ -80,6 +85,8 @@ impl Steward {
 
     pub fn begin(&mut self) -> Result<()> {
         self.rest();
+        self.swapped_at_begin =
+            self.reading().map_or(self.swapped_at_begin, |r| r.footprint.swapped);
         self.reading = None;
         self.held_at_begin = self.counters()?.held;
         self.evicted_since_begin = Bytes::ZERO;
@@ -130,6 +137,7 @@ impl Steward {
         }
         let (now, own_faults) = (now?, self.tracker.own_faults());
         self.strain.refaults += now.refaults_since(&self.counters).saturating_sub(own_faults);
+        self.evicted_since_begin -= Pages(own_faults).bytes();
         if own_faults == 0 {
             self.strain.stalled += now.stalled_since(&self.counters);
         }
@@ -139,7 +147,43 @@ impl Steward {
 
     /// What the admin has protected from reclaim.
     pub fn protected(&self) -> Bytes {
-        self.memcg.as_ref().map_or(Bytes::ZERO, Memcg::protected)
+        if let Some(own) = &self.memcg {
+            return own.protected();
+        }
+        // Of a shared cgroup's protection, the part that its other members do not fill.
+        let shared = self.target.memcg().ok().flatten().filter(|memcg| !memcg.cgroup().is_top());
+        shared.map_or(Bytes::ZERO, |memcg| {
+            memcg.protected() - (memcg.stat().unwrap_or_default().anon - self.counters.held)
+        })
+    }
+
+    /// Whether evicting only pages memory out, for the kernel to drop when it needs the room.
+    pub(super) fn probes(&self) -> bool {
+        self.tracker() == TrackerKind::Probe
+    }
+
+    /// What has been evicted and still waits in the swap cache, going by the host's ratio.
+    pub fn relief(&self) -> Bytes {
+        let swapped = self.reading().map(|reading| reading.footprint.swapped);
+        let swapped = swapped.unwrap_or(self.swapped_at_begin);
+        let share = self.probes().then(gauge::cached_share).and_then(Result::ok);
+        swapped.scale(share.unwrap_or(0.0))
+    }
+
+    pub fn page_ages(&self) -> Vec<PageAges> {
+        self.tracker.page_ages()
+    }
+
+    /// Where the last window found memory in use.
+    pub fn heat_map(&mut self, cells: u64) -> Result<Vec<Cell>> {
+        let picks = self.tracker.picks().with_context(|| {
+            format!(
+                "the {} tracker knows how much is hot, not where\nLeave out --tracker.",
+                self.tracker()
+            )
+        })?;
+        self.rest();
+        Ok(heat::map(&self.target, &picks, cells)?)
     }
 
     /// One small step. Gives how much left the target, too.
@@ -149,7 +193,7 @@ impl Steward {
         older_than: Duration,
     ) -> Result<(Eviction, Bytes)> {
         let has_huge = self.reading.as_ref().is_some_and(|r| r.footprint.huge > Bytes::ZERO);
-        if has_huge && self.whole.is_none() {
+        if has_huge && !self.probes() && self.whole.is_none() {
             self.whole = Some(HugePages::of(&self.target)?);
         }
         let before = self.counters.held;
@@ -164,6 +208,9 @@ impl Steward {
         obstacle::check_state(&self.target)?;
         self.rest();
         self.reading = None;
+        if self.tracker.splits_for_itself() {
+            return Ok(());
+        }
         let huge = HugePages::of(&self.target)?;
         let split = huge.split(&self.stop);
         self.split.absorb(huge);

@@ -1,5 +1,6 @@
 //! Brings a target's swapped memory back.
 
+use std::io;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -7,15 +8,22 @@ use anyhow::Result;
 use super::pools::Pool;
 use super::survey::{footprint, survey};
 use crate::linux::advise::{Advice, advise, fault_in};
-use crate::linux::maps::{self, Addresses, Backing};
+use crate::linux::maps::{self, Addresses, Backing, span};
 use crate::linux::pagemap::{PageState, Pagemap};
 use crate::linux::process::Process;
 use crate::linux::signals::Stop;
-use crate::target::Target;
+use crate::target::{AddressSpace, Target};
 use crate::units::{Amount, Bytes, Pages, page_size};
 
-/// Free memory is looked at again after each stretch of this size.
-const STRETCH: Bytes = Bytes::mib(8);
+/// Free memory is looked at again after each batch of this size.
+const BATCH: Bytes = Bytes::mib(8);
+
+pub struct Request {
+    pub keep_free: Amount,
+    pub at_most: Bytes,
+    /// What to bring back before the rest, in this order.
+    pub first: Vec<Addresses>,
+}
 
 #[derive(Debug)]
 pub struct Warmed {
@@ -25,72 +33,107 @@ pub struct Warmed {
     pub stopped_by: Option<Pool>,
 }
 
-pub fn warm(target: &Target, keep_free: Amount, stop: &Stop) -> Result<Warmed> {
+pub fn warm(target: &Target, request: &Request, stop: &Stop) -> Result<Warmed> {
     let pools = Pool::of(target)?;
     let (mut warmed, mut stopped_by) = (Bytes::ZERO, None);
-    for (process, stretch) in stretches_with_swap(target)? {
+    for batch in batches(target, &request.first)? {
         stop.check()?;
-        let pages = match absent_pages(&process, &stretch) {
-            Err(_) if target.process().is_none() && process.is_gone() => continue,
+        let mut pages = match batch.absent_pages() {
+            Err(_) if target.process().is_none() && batch.process.is_gone() => continue,
             pages => pages?,
         };
+        pages.truncate((request.at_most - warmed).pages().0.min(pages.len() as u64) as usize);
         let needed = Pages(pages.len() as u64).bytes();
         let would_run_short = |pool: &&Pool| {
-            pool.level().is_ok_and(|level| level.free < keep_free.of(level.capacity) + needed)
+            pool.level()
+                .is_ok_and(|level| level.free < request.keep_free.of(level.capacity) + needed)
         };
         if let Some(pool) = pools.iter().find(would_run_short).filter(|_| !pages.is_empty()) {
             stopped_by = Some(pool.clone());
             break;
         }
         // The advice starts all the reads at once, but only a fault maps a page.
-        advise(&process, &[stretch.addresses], Advice::WillNeed)?;
-        fault_in(&process, pages)?;
+        let runs = pages.chunk_by(|a, b| a + page_size().0 == *b);
+        let runs: Vec<_> = runs.map(|run| run[0]..run[run.len() - 1] + page_size().0).collect();
+        advise(&batch.process, &runs, Advice::WillNeed)?;
+        fault_in(&batch.process, pages)?;
         warmed += needed;
+        if request.at_most - warmed < page_size() {
+            break;
+        }
     }
     Ok(Warmed { warmed, still_swapped: footprint(target)?.swapped, stopped_by })
 }
 
-struct Stretch {
-    addresses: Addresses,
-    /// In shared memory a swapped page is merely absent, so the stretch holds no holes.
+struct Batch {
+    process: Arc<Process>,
+    runs: Vec<Addresses>,
+    size: Bytes,
+    /// In shared memory a swapped page is merely absent, so these runs hold no holes.
     shared: bool,
 }
 
-fn stretches_with_swap(target: &Target) -> Result<Vec<(Arc<Process>, Stretch)>> {
-    let mut found: Vec<(Arc<Process>, Stretch)> = Vec::new();
-    let mut add = |process: &Arc<Process>, run: Addresses, shared: bool| {
-        for start in run.clone().step_by(STRETCH.0 as usize) {
-            let end = run.end.min(start + STRETCH.0);
-            match found.last_mut() {
-                Some((owner, last))
-                    if !shared
-                        && Arc::ptr_eq(owner, process)
-                        && end - last.addresses.start <= STRETCH.0 =>
-                {
-                    last.addresses.end = end;
+impl Batch {
+    fn absent_pages(&self) -> io::Result<Vec<u64>> {
+        let (pagemap, mut absent) = (Pagemap::open(&self.process)?, Vec::new());
+        for run in &self.runs {
+            let pages = run.clone().step_by(page_size().0 as usize).zip(pagemap.entries(run)?);
+            let out = pages.filter(|(_, e)| e.is_swapped() || (self.shared && !e.is_present()));
+            absent.extend(out.map(|(address, _)| address));
+        }
+        Ok(absent)
+    }
+}
+
+#[derive(Default)]
+struct Batches(Vec<Batch>);
+
+impl Batches {
+    fn add(&mut self, process: &Arc<Process>, run: Addresses, shared: bool) {
+        for start in run.clone().step_by(BATCH.0 as usize) {
+            let part = start..run.end.min(start + BATCH.0);
+            let size = span(&part);
+            match self.0.last_mut().filter(|last| Arc::ptr_eq(&last.process, process)) {
+                Some(last) if last.shared == shared && last.size + size <= BATCH => {
+                    last.size += size;
+                    match last.runs.last_mut() {
+                        Some(run) if !shared && run.end == part.start => run.end = part.end,
+                        _ => last.runs.push(part),
+                    }
                 }
-                _ => found.push((process.clone(), Stretch { addresses: start..end, shared })),
-            }
-        }
-    };
-    survey(target, |space, run, state| {
-        if state == PageState::Swapped {
-            add(&space.process, run, false);
-        }
-    })?;
-    for space in target.memory()? {
-        for mapping in space.mappings.iter().filter(|mapping| mapping.backing == Backing::Shared) {
-            for part in maps::written_parts(&space.process, mapping)? {
-                add(&space.process, part, true);
+                _ => {
+                    self.0.push(Batch { process: process.clone(), runs: vec![part], size, shared })
+                }
             }
         }
     }
-    Ok(found)
 }
 
-fn absent_pages(process: &Process, stretch: &Stretch) -> std::io::Result<Vec<u64>> {
-    let entries = Pagemap::open(process)?.entries(&stretch.addresses)?;
-    let pages = stretch.addresses.clone().step_by(page_size().0 as usize).zip(entries);
-    let absent = pages.filter(|(_, e)| e.is_swapped() || (stretch.shared && !e.is_present()));
-    Ok(absent.map(|(address, _)| address).collect())
+fn batches(target: &Target, first: &[Addresses]) -> Result<Vec<Batch>> {
+    let (spaces, mut batches) = (target.memory()?, Batches::default());
+    for run in first {
+        for AddressSpace { process, mappings } in &spaces {
+            let holds = |within: &Addresses| within.start <= run.start && run.end <= within.end;
+            if let Some(mapping) = mappings.iter().find(|mapping| holds(&mapping.addresses)) {
+                batches.add(process, run.clone(), mapping.backing == Backing::Shared);
+            }
+        }
+    }
+    let mut last_end = 0;
+    survey(target, |space, run, state| {
+        if state == PageState::Swapped {
+            // Joined across small gaps, which keeps the list short for a large guest.
+            let near = (last_end..last_end + BATCH.0).contains(&run.start);
+            batches.add(&space.process, if near { last_end } else { run.start }..run.end, false);
+            last_end = run.end;
+        }
+    })?;
+    for AddressSpace { process, mappings } in &spaces {
+        for mapping in mappings.iter().filter(|mapping| mapping.backing == Backing::Shared) {
+            for part in maps::written_parts(process, mapping)? {
+                batches.add(process, part, true);
+            }
+        }
+    }
+    Ok(batches.0)
 }

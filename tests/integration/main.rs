@@ -15,6 +15,7 @@ mod microvm;
 mod numbers;
 mod packing;
 mod packing_lab;
+mod probe;
 mod reclaim;
 mod run;
 mod search;

@@ -5,10 +5,11 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
+use crate::support::background::Background;
 use crate::support::cgroup::{TestCgroup, unique};
 use crate::support::guest::{Guest, has_kvm};
 use crate::support::packing::{
-    NEEDS, Packer, TestCpuset, can_pack, mask, packed, pin, thread_named, threads,
+    NEEDS, TestCpuset, can_pack, mask, packed, pin, thread_named, threads,
 };
 use crate::support::program::{Finished, overbook};
 use crate::support::puppet::Puppet;
@@ -39,7 +40,7 @@ fn alone_two_light_guests_share_a_core_until_they_turn_busy() {
     let (mut first, first_target, first_vcpu) = guest("20%");
     let (mut second, second_target, second_vcpu) = guest("20%");
     let vcpus = [first_vcpu, second_vcpu];
-    let mut packer = Packer::start(&[&first_target, &second_target]);
+    let mut packer = Background::packer(&[&first_target, &second_target]);
     packer.wait_for_mask(&vcpus, &packed());
     assert_eq!(mask(first.pid()), everything(), "only vCPU threads are packed");
 
@@ -66,7 +67,7 @@ fn a_pinned_vcpu_stays_put_and_a_killed_packer_is_undone() {
     let (_pinned, pinned_target, pinned_vcpu) = guest("0%");
     let (gone, gone_target, gone_vcpu) = guest("0%");
     pin(pinned_vcpu, &last_cpu());
-    let mut packer = Packer::start(&[&free_target, &pinned_target, &gone_target]);
+    let mut packer = Background::packer(&[&free_target, &pinned_target, &gone_target]);
     packer.wait_for_mask(&[free_vcpu, gone_vcpu], &packed());
     assert_eq!(mask(pinned_vcpu), last_cpu());
     packer.kill();
@@ -77,7 +78,7 @@ fn a_pinned_vcpu_stays_put_and_a_killed_packer_is_undone() {
 
 /// A packed process, some of whose threads an admin has pinned.
 struct Scene {
-    packer: Packer,
+    packer: Background,
     puppet: Puppet,
     pins: Vec<(u32, Vec<u32>)>,
     children: Vec<u32>,
@@ -89,7 +90,7 @@ impl Scene {
         // One pin is the very mask that the packer will give.
         let pins = vec![(puppet.thread(), last_cpu()), (puppet.thread(), packed())];
         pins.iter().for_each(|(tid, cpus)| pin(*tid, cpus));
-        let mut packer = Packer::start(&[&puppet.target()]);
+        let mut packer = Background::packer(&[&puppet.target()]);
         packer.wait_for_mask(&[puppet.pid(), puppet.thread()], &packed());
         Self { packer, puppet, pins, children: Vec::new() }
     }
@@ -167,7 +168,7 @@ fn a_real_time_thread_is_not_packed() {
     let real_time = puppet.thread();
     let chrt = Finished::of(Command::new("chrt").args(["-f", "-p", "1", &real_time.to_string()]));
     require!(chrt.status == Some(0), "real-time scheduling is not allowed here");
-    let mut packer = Packer::start(&[&puppet.target()]);
+    let mut packer = Background::packer(&[&puppet.target()]);
     packer.wait_for_mask(&[puppet.pid()], &packed());
     assert_eq!(mask(real_time), everything());
 }
@@ -176,7 +177,7 @@ fn a_real_time_thread_is_not_packed() {
 fn a_dry_run_says_where_and_moves_nothing() {
     require!(can_pack(), NEEDS);
     let puppet = Puppet::start();
-    let mut packer = Packer::start(&["--dry-run", &puppet.target()]);
+    let mut packer = Background::packer(&["--dry-run", &puppet.target()]);
     packer.wait_until("a decision", |packer| packer.log().contains("would be on CPUs"));
     assert_eq!(mask(puppet.pid()), everything());
     packer.stop();
@@ -188,7 +189,7 @@ pub fn cpuset_tree_is_narrowed_and_put_back() {
     let child = parent.child();
     let before = (parent.cpus(), child.cpus());
     let mut puppet = Puppet::start_in(&child.0);
-    let mut packer = Packer::start(&[&parent.target(), &child.target()]);
+    let mut packer = Background::packer(&[&parent.target(), &child.target()]);
     packer.wait_until("a narrow cpuset", |_| parent.cpus() != before.0);
     packer.wait_for_mask(&[puppet.pid()], &packed());
 
@@ -225,7 +226,7 @@ fn a_cgroup_with_a_pinned_thread_is_packed_around_it() {
     let mut puppet = Puppet::start_in(&cgroup.0);
     let pinned = puppet.thread();
     pin(pinned, &last_cpu());
-    let mut packer = Packer::start(&[&cgroup.target()]);
+    let mut packer = Background::packer(&[&cgroup.target()]);
     packer.wait_for_mask(&[puppet.pid()], &packed());
     assert_eq!((cgroup.cpus(), mask(pinned)), (before, last_cpu()));
     packer.stop();
@@ -237,7 +238,7 @@ fn a_cpuset_that_the_admin_rewrites_stays_as_written() {
     require!(can_pack() && TestCpuset::available(), "this needs root, two big cores and cpusets");
     let cgroup = TestCpuset::new();
     let puppet = Puppet::start_in(&cgroup.0);
-    let mut packer = Packer::start(&[&cgroup.target()]);
+    let mut packer = Background::packer(&[&cgroup.target()]);
     packer.wait_for_mask(&[puppet.pid()], &packed());
     let written = last_cpu()[0].to_string();
     cgroup.set_cpus(&written);
@@ -251,7 +252,7 @@ fn a_process_is_packed_when_it_joins_a_cgroup_and_freed_when_it_leaves() {
     require!(can_pack(), NEEDS);
     let (cgroup, elsewhere) = (TestCgroup::new(), TestCgroup::new());
     let resident = Puppet::start_in(cgroup.dir());
-    let mut packer = Packer::start(&[&cgroup.target()]);
+    let mut packer = Background::packer(&[&cgroup.target()]);
     packer.wait_for_mask(&[resident.pid()], &packed());
     let puppet = Puppet::start_in(cgroup.dir());
     packer.wait_for_mask(&threads(puppet.pid()), &packed());

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use crate::support::background::Background;
 use crate::support::lab::{self, Lab};
-use crate::support::packing::{Packer, TestCpuset, mask, pin};
+use crate::support::packing::{TestCpuset, mask, pin};
 use crate::support::program::overbook;
 use crate::support::puppet::Puppet;
 use crate::support::require;
@@ -60,7 +61,7 @@ fn light_load_takes_the_lowest_core_and_heavy_load_all() {
     assert_eq!(topology["plan"]["cpus"], json!([0, 4]));
 
     let mut puppet = Puppet::start();
-    let mut packer = Packer::start(&[&puppet.target()]);
+    let mut packer = Background::packer(&[&puppet.target()]);
     packer.wait_for_mask(&[puppet.pid()], &cpus(0..4));
     let one = puppet.busy_thread();
     packer.wait_for_mask(&[puppet.pid(), one], &cpus(0..8));
@@ -78,7 +79,7 @@ fn packed_cpus_going_offline_are_survived() {
     let cgroup = TestCpuset::new();
     cgroup.set_cpus("4-15");
     let puppet = Puppet::start_in(&cgroup.0);
-    let mut packer = Packer::start(&[&puppet.target()]);
+    let mut packer = Background::packer(&[&puppet.target()]);
     packer.wait_for_mask(&[puppet.pid()], &cpus(4..8));
     set_online(4..8, false);
     packer.wait_for_mask(&[puppet.pid()], &cpus(8..12));
@@ -103,7 +104,7 @@ fn a_process_is_packed_on_the_node_that_holds_its_memory() {
     assert_eq!(unpinned, [0, 1, 2, 4, 5]);
     pin(moved.pid(), &unpinned);
 
-    let mut packer = Packer::start(&[&moved.target(), &stays.target()]);
+    let mut packer = Background::packer(&[&moved.target(), &stays.target()]);
     packer.wait_for_mask(&[moved.pid()], &[4]);
     packer.wait_until("both packed", |_| mask(stays.pid()) != unpinned);
     packer.stop();
@@ -124,7 +125,7 @@ fn old_v2_cpusets_are_put_back_with_their_pins() {
     let inherits = top.child();
     let (heir, mut other) = (Puppet::start_in(&inherits.0), Puppet::start_in(&explicit.0));
     let pinned = other.thread();
-    let mut packer = Packer::start(&[&inherits.target(), &explicit.target()]);
+    let mut packer = Background::packer(&[&inherits.target(), &explicit.target()]);
     packer.wait_for_mask(&[heir.pid(), other.pid()], &[0]);
     // This kernel could never empty it again, so its threads are packed instead.
     assert_eq!([inherits.cpus(), explicit.cpus()], ["", "0"]);

@@ -115,6 +115,7 @@ impl Table {
         0..self.len
     }
 
+    #[cfg(test)]
     pub fn state(&self, page: u64) -> State {
         let Some((index, Range { start: bit, .. })) =
             self.split(page..page.saturating_add(1)).next()
@@ -153,17 +154,6 @@ impl Table {
             }
             Some(run)
         })
-    }
-
-    /// The pages that have been idle for `age` rounds or more.
-    pub fn older_than(&self, age: u8) -> impl Iterator<Item = Range<u64>> + use<'_> {
-        self.ranges(self.all(), State::idle_for_at_least(age))
-    }
-
-    /// Every known page, the most often and most recently used first.
-    pub fn youngest_first(&self) -> impl Iterator<Item = (Range<u64>, State)> + use<'_> {
-        State::known()
-            .flat_map(|state| self.ranges(self.all(), state..=state).map(move |run| (run, state)))
     }
 
     /// Each huge page in which anything is known. Page 0 is taken to start a huge page.

@@ -42,6 +42,7 @@ impl State {
     }
 
     /// Rounds since its last use: 0 for a page in use, `None` for one never seen.
+    #[cfg(test)]
     pub fn age(self) -> Option<u8> {
         (self != Self::UNSEEN).then_some(self.0.saturating_sub(7))
     }

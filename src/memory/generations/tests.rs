@@ -99,7 +99,7 @@ proptest! {
     fn old_ranges_are_those_of_the_model(history in history(), least in 1..=8u8) {
         let (table, model) = replay(history);
         let old = |page: &u64| matches!(model[*page as usize], Plain::Idle { age } if age >= least);
-        prop_assert_eq!(table.older_than(least).collect::<Vec<_>>(), runs_of(table.all().filter(old)));
+        prop_assert_eq!(table.ranges(table.all(), State::idle_for_at_least(least)).collect::<Vec<_>>(), runs_of(table.all().filter(old)));
     }
 
     #[test]
@@ -111,22 +111,6 @@ proptest! {
         let chosen = || (from..to.min(table.all().end)).filter(|page| states.contains(&table.state(*page)));
         prop_assert_eq!(table.ranges(from..to, states.clone()).collect::<Vec<_>>(), runs_of(chosen()));
         prop_assert_eq!(table.histogram(from..to).count(states.clone()).0, chosen().count() as u64);
-    }
-
-    #[test]
-    fn youngest_first_sorts_the_known_pages(history in history()) {
-        let (table, model) = replay(history);
-        let rank = |page: &u64| match model[*page as usize] {
-            Plain::Unseen => None,
-            Plain::Used { streak } => Some(-i32::from(streak)),
-            Plain::Idle { age } => Some(i32::from(age)),
-        };
-        let mut sorted: Vec<u64> = table.all().filter(|page| rank(page).is_some()).collect();
-        sorted.sort_by_key(rank);
-        prop_assert_eq!(table.youngest_first().flat_map(|(run, _)| run).collect::<Vec<_>>(), &sorted[..]);
-
-        let of_age = |age| sorted.iter().filter(|page| rank(page).unwrap().max(0) == age as i32).count();
-        prop_assert_eq!(table.histogram(table.all()).by_age(), array::from_fn(|age| Pages(of_age(age) as u64)));
     }
 
     #[test]
@@ -179,7 +163,10 @@ fn ram_that_was_never_touched_takes_no_memory() {
     let (pages, touched) = (1 << 24, 1 << 20);
     let mut table = Generations::new(Pages(pages)).unwrap();
     table.merge([(0..touched, Seen::Idle), (touched..pages, Seen::Gone)]);
-    assert_eq!(table.older_than(1).collect::<Vec<_>>(), runs_of(0..touched));
+    assert_eq!(
+        table.ranges(table.all(), State::idle_for_at_least(1)).collect::<Vec<_>>(),
+        runs_of(0..touched)
+    );
 
     let mut entries = vec![0; table.blocks.size().pages().0 as usize * 8];
     let first = table.blocks.address() / page_size().0;

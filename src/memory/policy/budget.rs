@@ -11,6 +11,9 @@ use crate::units::Bytes;
 /// The pause doubles with each overrun, up to this many times.
 const MOST_DOUBLINGS: u32 = 4;
 
+/// The VMM's own pages are reclaimed with the guest's, and fault back whenever it wakes.
+const VMM_ALLOWANCE: Bytes = Bytes::mib(256);
+
 /// Refaults and stalls as debts that are paid off at the budgeted rate.
 #[derive(Clone, Debug, Default)]
 pub struct Budget {
@@ -39,8 +42,10 @@ impl Budget {
         let periods = now.saturating_sub(then).div_duration_f64(BUDGET_PERIOD);
         let refaults = strain.refaults.saturating_sub(before.refaults) as f64;
         // What was spent under the short mode's budget is not held against the smaller one.
-        let (refault_allowance, stall_allowance) =
-            (limits.refault_allowance(hot, short), limits.stall_allowance(short));
+        let (refault_allowance, stall_allowance) = (
+            limits.refault_allowance(hot.max(VMM_ALLOWANCE), short),
+            limits.stall_allowance(short),
+        );
         let kept = refault_allowance as f64 / self.refault_allowance.max(1) as f64;
         (self.refault_allowance, self.stall_allowance) = (refault_allowance, stall_allowance);
         let paid = refault_allowance as f64 * periods;

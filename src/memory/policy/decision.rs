@@ -77,6 +77,7 @@ pub enum Reason {
     Idle(Duration),
     Short(Pool),
     NothingCold,
+    Exhausted,
     /// This much is cold, but inside huge pages that are in use.
     Stranded(Bytes),
     ProvedHot,
@@ -113,6 +114,7 @@ impl fmt::Display for Reason {
             Self::Measuring => f.write_str("watching which memory it uses"),
             Self::Idle(age) => write!(f, "memory has been idle for {}", show_duration(*age)),
             Self::Short(pool) => write!(f, "{pool} is short of memory"),
+            Self::Exhausted => f.write_str("no more would go in this window"),
             Self::NothingCold => f.write_str("nothing more is cold"),
             Self::Stranded(bytes) => {
                 write!(f, "{bytes} is cold, but in huge pages that are in use")

@@ -250,17 +250,21 @@ impl Round {
             _ if offered => Reason::Queued,
             _ if seen.phase != Phase::Measured || history.discredited => Reason::Measuring,
             _ if cold > Bytes::ZERO && !entrant.is_stale(self.now) => Reason::Floor,
+            _ if seen.exhausted => Reason::Exhausted,
             _ => stranded.map_or(Reason::NothingCold, Reason::Stranded),
         });
 
         let doublings =
             history.fruitless.min(if entrant.short.is_some() { 1 } else { MOST_REST_DOUBLINGS });
         let rest = limits.cold_after * ((1 << doublings) - 1);
+        let has_huge = seen.reading.as_ref().is_some_and(|r| r.footprint.huge > r.margin);
         let action = match (seen.phase, entrant.since_measured(self.now)) {
             _ if seen.busy => Action::Hold,
             (Phase::Unmeasured, _) => Action::Measure,
             (Phase::Measuring, _) => Action::Hold,
             _ if offered => Action::Hold,
+            // A sample would add to its troubles, unless it shows that splitting would end them.
+            _ if backing_off.is_some() && !(has_huge && entrant.short.is_some()) => Action::Hold,
             _ if seen.has_split && !history.collapsed && self.has_proved_hot(entrant) => {
                 return (Action::Collapse, Reason::ProvedHot);
             }

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::mglru::Mglru;
 use super::mglru::support::Unusable;
+use super::probe::Probe;
 use super::referenced::Referenced;
 use super::sample::Sample;
 use super::{Plan, Tracker, TrackerKind};
@@ -19,8 +20,10 @@ pub fn choose(target: &Target, plan: Plan) -> Result<Box<dyn Tracker>> {
         Ok(tracker) => return Ok(tracker),
         Err(refusal) => refusal,
     };
+    let shares_cgroup = target.vm().is_some() && target.own_memcg().is_err();
+    let by_paging = if shares_cgroup { TrackerKind::Probe } else { TrackerKind::Sample };
     // If nothing works, the error to show is that of the tracker which works most widely.
-    let tracker = build(TrackerKind::Sample, target, plan)
+    let tracker = build(by_paging, target, plan)
         .or_else(|error| build(TrackerKind::Referenced, target, plan).map_err(|_| error))?;
     explain(target, tracker.kind(), &refusal);
     Ok(tracker)
@@ -30,6 +33,7 @@ fn build(kind: TrackerKind, target: &Target, plan: Plan) -> Result<Box<dyn Track
     Ok(match kind {
         TrackerKind::Mglru => Box::new(Mglru::new(target, plan)?),
         TrackerKind::Sample => Box::new(Sample::new(target, plan)?),
+        TrackerKind::Probe => Box::new(Probe::new(target, plan)?),
         TrackerKind::Referenced => Box::new(Referenced::new(target, plan)?),
     })
 }

@@ -2,6 +2,7 @@
 
 mod choose;
 pub mod mglru;
+mod probe;
 mod referenced;
 mod sample;
 
@@ -13,6 +14,8 @@ use serde::{Deserialize, Serialize};
 
 pub use choose::choose;
 
+use super::ages::PageAges;
+use super::heat::Picks;
 use super::huge::HugePages;
 use super::reading::Reading;
 use crate::units::Bytes;
@@ -26,6 +29,8 @@ pub enum TrackerKind {
     Mglru,
     /// Page out a small random sample, and count what comes back
     Sample,
+    /// Page memory out to learn each page's age; needs no cgroup
+    Probe,
     /// Read the accessed bits of a plain process; blind to guests
     Referenced,
 }
@@ -62,6 +67,8 @@ pub enum Eviction {
     Tried,
     /// The tracker cannot yet tell which pages are that old.
     NotFor(Duration),
+    /// The tracker has nothing left to try in this window.
+    Nothing,
 }
 
 /// Never sleeps through a window, so that its caller can reclaim meanwhile. Dropping it puts
@@ -84,6 +91,21 @@ pub trait Tracker: Send {
 
     /// Ends the window early if need be, and puts back what it disturbed.
     fn rest(&mut self) {}
+
+    /// Asks the tracker to split, in the next window, just the huge pages that are mostly cold.
+    /// False if it cannot tell which those are.
+    fn splits_for_itself(&mut self) -> bool {
+        false
+    }
+
+    /// Where this window found memory in use, if the tracker knows places.
+    fn picks(&self) -> Option<Picks> {
+        None
+    }
+
+    fn page_ages(&self) -> Vec<PageAges> {
+        Vec::new()
+    }
 
     /// Huge pages that watching split and that were evicted before they were healed.
     fn take_split(&mut self) -> HugePages {

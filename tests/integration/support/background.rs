@@ -75,7 +75,8 @@ impl Background {
     pub fn stop(&mut self) {
         self.signal(Signal::TERM);
         self.finish().succeeds();
-        assert!(!self.log().contains("warning: cannot put back"), "{}", self.log());
+        let trouble = |line: &str| line.starts_with("warning: cannot") && !line.contains("find");
+        assert!(!self.log().lines().any(trouble), "{}", self.log());
         assert_eq!(self.journals(), 0, "{}", self.log());
     }
 

@@ -1,16 +1,12 @@
 //! A running `overbook run --pack`, and the kernel's own word on masks and cpusets.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
-use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process};
-use tempfile::TempDir;
+use rustix::process::Pid;
 
-use super::PATIENCE;
+use super::background::Background;
 use super::cgroup::unique;
-use super::program::{Finished, command};
 use super::sysroot::cpu_list;
 
 pub const NEEDS: &str = "packing needs root and two big cores";
@@ -50,81 +46,15 @@ pub fn thread_named(pid: u32, name: &str) -> u32 {
     threads(pid).into_iter().find(|tid| comm(tid).trim() == name).unwrap()
 }
 
-/// Stopped on drop.
-pub struct Packer {
-    child: Child,
-    state: TempDir,
-    run: Command,
-}
-
-impl Packer {
-    pub fn start(args: &[&str]) -> Self {
-        let state = TempDir::new().unwrap();
-        let mut run = command(["run", "--pack", "--no-reclaim", "--state-dir"]);
-        run.arg(state.path()).args(args).stderr(File::create(state.path().join("log")).unwrap());
-        Self { child: run.spawn().unwrap(), state, run }
-    }
-
-    #[allow(dead_code, reason = "the benchmark uses it")]
-    pub fn pid(&self) -> u32 {
-        self.child.id()
-    }
-
-    pub fn restart(&mut self) {
-        self.child = self.run.spawn().unwrap();
-    }
-
-    pub fn log(&self) -> String {
-        fs::read_to_string(self.state.path().join("log")).unwrap()
-    }
-
-    #[track_caller]
-    pub fn wait_until(&mut self, what: &str, mut done: impl FnMut(&Self) -> bool) {
-        let start = Instant::now();
-        while !done(self) {
-            let alive = self.child.try_wait().unwrap().is_none();
-            assert!(alive && start.elapsed() < PATIENCE, "never saw {what}:\n{}", self.log());
-            std::thread::sleep(Duration::from_millis(20));
-        }
+impl Background {
+    pub fn packer(args: &[&str]) -> Self {
+        Self::start(["run", "--pack", "--no-reclaim"].iter().chain(args).copied())
     }
 
     #[track_caller]
     pub fn wait_for_mask(&mut self, tids: &[u32], cpus: &[u32]) {
         let what = format!("threads {tids:?} on CPUs {cpus:?}");
         self.wait_until(&what, |_| tids.iter().all(|tid| mask(*tid) == cpus));
-    }
-
-    /// SIGTERM, after which nothing may be left to undo.
-    #[track_caller]
-    pub fn stop(&mut self) {
-        self.signal(Signal::TERM);
-        assert!(self.child.wait().unwrap().success(), "{}", self.log());
-        assert!(!self.log().contains("warning: cannot"), "{}", self.log());
-        let journals = fs::read_dir(self.state.path().join("journal"));
-        assert_eq!(journals.map_or(0, Iterator::count), 0, "{}", self.log());
-    }
-
-    pub fn kill(&mut self) {
-        self.signal(Signal::KILL);
-        self.child.wait().unwrap();
-    }
-
-    #[track_caller]
-    pub fn undo(&self) {
-        Finished::of(command(["undo", "--state-dir"]).arg(self.state.path())).succeeds();
-    }
-
-    fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
-    }
-}
-
-impl Drop for Packer {
-    fn drop(&mut self) {
-        if self.child.try_wait().is_ok_and(|status| status.is_none()) {
-            self.signal(Signal::TERM);
-            let _ = self.child.wait();
-        }
     }
 }
 

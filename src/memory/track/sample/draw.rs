@@ -8,12 +8,12 @@ use fastrand::Rng;
 use crate::linux::maps::span;
 use crate::linux::pagemap::PageState;
 use crate::linux::process::Process;
-use crate::linux::root::field;
+use crate::memory::gauge::resident;
 use crate::memory::huge::huge_size;
 use crate::memory::reading::Footprint;
 use crate::memory::survey::survey;
 use crate::target::Target;
-use crate::units::{Bytes, Pages, page_size};
+use crate::units::{Pages, page_size};
 
 /// A base page on its own, or several from one huge page. Sampling splits a huge page, and
 /// healing it means copying it, so each that is split has to yield more than one page.
@@ -65,7 +65,8 @@ pub fn draw(
     rng: &mut Rng,
 ) -> io::Result<(Vec<Cluster>, Footprint)> {
     let (page, huge) = (page_size().0, huge_size());
-    let Pages(resident) = rough_resident(target)?.pages();
+    // From counters, which spares a second pass over the page tables. It only sets the stride.
+    let Pages(resident) = target.processes()?.iter().map(|p| resident(p).pages()).sum();
     let wanted = (resident / effort.sparseness).clamp(effort.least_pages, effort.pages);
     let Pages(per_huge) = huge.pages();
     let mut base_strata = Strata::new(resident / wanted, rng);
@@ -94,15 +95,6 @@ pub fn draw(
         }
     })?;
     Ok((clusters, footprint))
-}
-
-/// From counters, which spares a second pass over the page tables. It only sets the stride.
-fn rough_resident(target: &Target) -> io::Result<Bytes> {
-    let resident = |process: &Arc<Process>| {
-        let status = process.read("status").unwrap_or_default();
-        Bytes::kib(["RssAnon", "RssShmem"].iter().filter_map(|key| field(&status, key)).sum())
-    };
-    Ok(target.processes()?.iter().map(resident).sum())
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ use fastrand::Rng;
 use self::draw::Effort;
 use self::window::Window;
 use super::{Eviction, Plan, Progress, Tracker, TrackerKind};
+use crate::memory::heat::Picks;
 use crate::memory::huge::HugePages;
 use crate::memory::lru::Lru;
 use crate::memory::obstacle;
@@ -168,6 +169,10 @@ impl Tracker for Sample {
         } else {
             self.faults += window.put_back();
         }
+    }
+
+    fn picks(&self) -> Option<Picks> {
+        self.window.as_ref().map(Window::picks)
     }
 
     fn take_split(&mut self) -> HugePages {

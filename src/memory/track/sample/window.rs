@@ -10,6 +10,7 @@ use super::estimate::{MARGIN_DEVIATIONS, Seen, estimate};
 use crate::linux::advise::{Advice, advise, fault_in};
 use crate::linux::pagemap::Pagemap;
 use crate::linux::process::{Exited, Process};
+use crate::memory::heat::{Pick, Picks};
 use crate::memory::huge::{HugePages, collapse, huge_page_at};
 use crate::memory::reading::{Footprint, Reading};
 use crate::target::Target;
@@ -19,6 +20,7 @@ struct Watched {
     /// Its `pages` are those that have not come back.
     cluster: Cluster,
     drawn: usize,
+    address: u64,
     /// Pages that cannot be paged out, because another process or KSM shares them.
     unseen: usize,
     healed: bool,
@@ -58,6 +60,7 @@ impl Window {
         let (clusters, footprint) = draw(target, effort, rng)?;
         let watch = |cluster: Cluster| Watched {
             drawn: cluster.pages.len(),
+            address: cluster.huge_page.or(cluster.pages.first().copied()).unwrap_or_default(),
             cluster,
             unseen: 0,
             healed: false,
@@ -184,6 +187,16 @@ impl Window {
             stranded: idle_in_huge - wholly_idle,
             ..Reading::from_idle(self.footprint, &self.idle_by_age, margin.min(resident))
         }
+    }
+
+    pub fn picks(&self) -> Picks {
+        let idle_share = |w: &Watched| w.cluster.pages.len() as f64 / w.drawn.max(1) as f64;
+        let pick = |watched: &Watched| Pick {
+            pid: watched.cluster.process.pid(),
+            address: watched.address,
+            idle_share: idle_share(watched),
+        };
+        Picks::new(self.watched.iter().map(pick).collect())
     }
 
     /// The share of the sample that could not be paged out. It counts as hot.

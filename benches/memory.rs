@@ -1,0 +1,88 @@
+//! What measuring costs, and how fast reclaim is, on real KVM guests. Run it as root, with swap
+//! and 12 GiB free, and nothing else going on:
+//!
+//!     cargo bench --bench memory [-- wss reclaim]
+
+#![allow(clippy::print_stdout, clippy::print_stderr, clippy::unwrap_used)]
+
+#[path = "support/mod.rs"]
+mod numbers;
+#[allow(dead_code, unused_imports, unused_macros)]
+#[path = "../tests/integration/support/mod.rs"]
+mod support;
+
+use std::time::Instant;
+
+use numbers::median;
+use support::background::Background;
+use support::cgroup::TestCgroup;
+use support::vm::{MIB, NEEDS, TestVm, can_swap_guests};
+
+const ROUNDS: usize = 5;
+
+fn main() {
+    assert!(can_swap_guests(), "{NEEDS}");
+    let chosen: Vec<String> =
+        std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    for (name, benchmark) in [("wss", wss as fn()), ("reclaim", reclaim)] {
+        if chosen.is_empty() || chosen.iter().any(|choice| choice == name) {
+            benchmark();
+        }
+    }
+}
+
+/// The CPU time of one command, in milliseconds.
+fn cpu_time(vm: &TestVm, args: &str) -> f64 {
+    let mut run = Background::start(args.split(' ').chain([vm.target().as_str()]));
+    let options = rustix::process::WaitIdOptions::EXITED | rustix::process::WaitIdOptions::NOWAIT;
+    let pid = rustix::process::Pid::from_raw(run.pid() as i32).unwrap();
+    rustix::process::waitid(rustix::process::WaitId::Pid(pid), options).unwrap();
+    // A zombie's counters cover all its threads, in clock ticks.
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", run.pid())).unwrap();
+    run.finish().succeeds();
+    let ticks: f64 =
+        stat.split(' ').skip(13).take(2).map(|field| field.parse::<f64>().unwrap()).sum();
+    ticks * 1000.0 / rustix::param::clock_ticks_per_second() as f64
+}
+
+/// `vms` does the page-table scan and nothing else, so the difference is the sample's work.
+fn wss() {
+    println!("CPU time of one wss, median of {ROUNDS}, interleaved");
+    for pages in ["4k", "thp"] {
+        let sizes = ["1G", "10G"];
+        let vms = sizes.map(|size| {
+            TestVm::start(&format!("--memory {size} --hot 64M --duty 20% --pages {pages}"))
+        });
+        let mut times = [(); 2].map(|()| (Vec::new(), Vec::new()));
+        for _ in 0..ROUNDS {
+            for (vm, (whole, scan)) in vms.iter().zip(&mut times) {
+                whole.push(cpu_time(vm, "wss --window 500ms --tracker sample"));
+                scan.push(cpu_time(vm, "vms"));
+            }
+        }
+        for (size, (whole, scan)) in sizes.iter().zip(times) {
+            let (whole, scan) = (median(whole), median(scan));
+            println!(
+                "{size:>4} in {pages:>3}: {whole:4.0} ms, {scan:3.0} ms of it the scan and start-up"
+            );
+        }
+    }
+}
+
+/// Times the fall of a guest's charge from 95% to 30%, under a daemon that finds itself short.
+fn reclaim() {
+    let run = |_| {
+        let host = TestCgroup::new();
+        host.write(host.limit_file(), 4096 * MIB);
+        let vm = TestVm::start_in(host.child("vm"), "--memory 2G --hot 10%");
+        let mut daemon =
+            Background::start(["run", "--cold-after", "1s", "--keep-free", "4G", &vm.target()]);
+        let (from, to) = (vm.size() * 95 / 100, vm.size() * 30 / 100);
+        daemon.wait_until("reclaim begun", |_| vm.cgroup.charge() < from);
+        let began = Instant::now();
+        daemon.wait_until("reclaim done", |_| vm.cgroup.charge() < to);
+        ((from - to) / MIB) as f64 / began.elapsed().as_secs_f64()
+    };
+    let rates: Vec<f64> = (0..ROUNDS).map(run).collect();
+    println!("reclaim when short: {:.0} MiB/s, the median of {rates:.0?}", median(rates.clone()));
+}
