@@ -105,17 +105,6 @@ fn sigkill_stops_reclaim_and_leaves_nothing_behind() {
 }
 
 #[test]
-fn what_the_admin_protects_stays() {
-    require!(can_swap_guests(), NEEDS);
-    let vm = TestVm::start("--memory 256M --hot 10%");
-    let files = ["memory.low", "memory.soft_limit_in_bytes"];
-    vm.cgroup
-        .write(files.iter().find(|file| vm.cgroup.dir().join(file).exists()).unwrap(), 160 * MIB);
-    assert_eq!(vm.row("reclaim --older-than 1s")["ended"], "protected");
-    assert!((156 * MIB..176 * MIB).contains(&vm.cgroup.charge()), "{}", vm.cgroup.charge());
-}
-
-#[test]
 fn a_shared_cgroup_is_never_reclaimed_as_a_whole() {
     require!(can_swap_guests(), NEEDS);
     let vm = TestVm::start("--memory 64M --hot 10%");

@@ -114,6 +114,18 @@ proptest! {
     }
 
     #[test]
+    fn the_histogram_by_age_is_that_of_the_model(history in history()) {
+        let (table, model) = replay(history);
+        let age_of = |page: &Plain| match *page {
+            Plain::Unseen => None,
+            Plain::Used { .. } => Some(0),
+            Plain::Idle { age } => Some(usize::from(age)),
+        };
+        let of_age = |age| model.iter().filter(|page| age_of(page) == Some(age)).count();
+        prop_assert_eq!(table.histogram(table.all()).by_age(), array::from_fn(|age| Pages(of_age(age) as u64)));
+    }
+
+    #[test]
     fn densities_are_those_of_the_model(
         history in history(), size in prop::sample::select(&[32usize, 256, 512, 2048][..])
     ) {
