@@ -125,6 +125,23 @@ fn memcached_runs_inside_qemu() {
 }
 
 #[test]
+fn a_qemu_microvm_runs_on_its_own_disk_bound_to_a_node() {
+    require!(is_root() && lab::available(), lab::NEEDS);
+    let bench = Bench::new(
+        r#"guests = { way = "qemu", memory = "256M" }
+        qemu = { kernel = "6.12", machine = "microvm", disk = "root.img", numa_node = 0 }
+        script = { run = "cat /figure" }
+        figures = [{ name = "n", pattern = 'on disk: (\d+)' }]
+        arms = [{ name = "only" }]"#,
+    );
+    fs::create_dir_all(bench.path("tree/etc")).unwrap();
+    fs::write(bench.path("tree/figure"), "on disk: 42").unwrap();
+    let mut format = Command::new("/sbin/mkfs.ext4");
+    Finished::of(format.args(["-d", "tree", "root.img", "8M"]).current_dir(&bench.0)).succeeds();
+    assert_eq!(value(&runs(&bench.run("mine.toml --rounds 1").succeeds())[0], "n"), 42.0);
+}
+
+#[test]
 fn spark_sorts_and_its_answer_is_checked() {
     let has_spark = Command::new("sh").args(["-c", "command -v spark-shell"]).output().unwrap();
     require!(is_root() && has_spark.status.success(), "needs root, and scripts/install-bench-deps");
@@ -178,7 +195,7 @@ fn an_arm_ends_at_its_first_guest_that_is_too_slow() {
     let run = &runs(&finished.succeeds())[0];
     assert!(value(run, "guests_fit") <= 1.0 && value(run, "slowest_guest_percent") < 90.0, "{run}");
     let swapped = run["timeline"].as_array().unwrap().iter().map(|at| at["swapped_bytes"].as_u64());
-    assert!(swapped.max().flatten().unwrap() < 70 << 20, "a third guest was let in: {run}");
+    assert!(swapped.max().flatten().unwrap() < 70 << 20, "all four guests were let in: {run}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! An experiment, the user's choices and the host's size, worked out in full before anything starts.
+//! An experiment, the user's choices and the host's size, worked out before anything starts.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

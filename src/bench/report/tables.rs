@@ -63,8 +63,12 @@ pub fn means(findings: &[&Finding]) -> Vec<Block> {
     let row = |finding: &&Finding| {
         [finding.figure.with_unit()].into_iter().chain(finding.arms.iter().map(cell)).collect()
     };
-    let caption =
-        format!("Other figures, as means (* differs from {}, p < 0.05):", first.arms[0].name);
+    let caption = match &first.arms[..] {
+        [baseline, _, ..] => {
+            format!("Other figures, as means (* differs from {}, p < 0.05):", baseline.name)
+        }
+        _ => "Other figures, as means:".into(),
+    };
     let grid = Grid { head: head.collect(), rows: findings.iter().map(row).collect() };
     vec![Block::Paragraph(caption), Block::Table(grid)]
 }

@@ -1,4 +1,4 @@
-//! A baseline to beat: the pressure-driven rule of Meta's Senpai. This is the rule, not Meta's code.
+//! A baseline to beat: the pressure-driven rule of Meta's Senpai. It is not Meta's code.
 
 use std::collections::HashMap;
 use std::io;
