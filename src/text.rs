@@ -38,7 +38,7 @@ pub fn read_user_file(path: &Path, limit: Bytes) -> Result<String> {
         "{} is larger than the limit of {limit}\nCheck that this is the right file.",
         path.display()
     );
-    Ok(encoding_rs::UTF_8.decode(&raw).0.replace("\r\n", "\n"))
+    Ok(encoding_rs::UTF_8.decode(&raw).0.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// The candidate that `word` is most likely a slip for.

@@ -48,7 +48,11 @@ impl Root {
 
 /// A kernel file's text, without the newline, or the NUL that some kernels put after it.
 pub fn read(path: &Path) -> io::Result<String> {
-    let raw = fs::read(path).map_err(|error| naming(path, error))?;
+    // These files have no size to ask for, and `fs::read` would creep up on it from 32 bytes.
+    let mut raw = Vec::with_capacity(4096);
+    fs::File::open(path)
+        .and_then(|file| io::Read::read_to_end(&mut io::Read::take(file, u64::MAX), &mut raw))
+        .map_err(|error| naming(path, error))?;
     let text = String::from_utf8_lossy(&raw);
     Ok(text.trim_end_matches(['\n', '\0']).to_string())
 }

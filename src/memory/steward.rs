@@ -135,6 +135,9 @@ impl Steward {
         if self.target.process().is_some_and(|process| process.is_gone()) {
             return Err(Exited.into());
         }
+        if now.is_err() && self.memcg.as_ref().is_some_and(|own| !own.cgroup().dir().exists()) {
+            anyhow::bail!("its cgroup has been removed\nTry again once it is in another.");
+        }
         let (now, own_faults) = (now?, self.tracker.own_faults());
         self.strain.refaults += now.refaults_since(&self.counters).saturating_sub(own_faults);
         self.evicted_since_begin -= Pages(own_faults).bytes();

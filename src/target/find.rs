@@ -1,6 +1,6 @@
 //! From what the user typed to targets, once or again and again.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::vm::holds_vm;
-use super::{Kind, Name, Spec, Target, Vm};
+use super::{Kind, Manager, Name, Spec, Target, Vm};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::process::{Pid, Process, Stat, all_pids, raise_descriptor_limit};
 use crate::linux::uevent::KvmEvents;
@@ -16,11 +16,16 @@ use crate::text::nearest;
 
 /// How often every process is looked at anyway, in case KVM's announcements do not reach us.
 const FULL_SCAN_EVERY: Duration = Duration::from_secs(30);
-/// How often cgroups are listed again, for processes that were moved.
+/// How often cgroups are listed again, for processes that were moved. Each target can mean a
+/// cgroup to list, so it is done less often when there are many.
 const RELIST_EVERY: Duration = Duration::from_secs(3);
+const TARGETS_PER_RELIST: usize = 8;
 
 pub const FIRECRACKER_CAUTION: &str =
     "Firecracker's diff snapshots can miss pages that are in swap, and even measuring swaps a few";
+
+/// A guest that `overbook` starts for a moment to try the kernel on. Touching it would spoil that.
+pub const SELF_TEST_GUEST: &str = "overbook-self-test";
 
 /// Which targets are wanted. With no specs, that is every VM.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -48,7 +53,9 @@ pub struct Finder {
     /// Cgroups that have held VMs. They never fall back to being targets themselves.
     vm_groups: HashSet<Cgroup>,
     events: Option<KvmEvents>,
-    announced: bool,
+    /// At the last poll; `None` if any process may have been.
+    announced: Option<Vec<Pid>>,
+    relist_after: Duration,
     scanned: Option<Instant>,
     listed: Option<Instant>,
 }
@@ -62,7 +69,8 @@ impl Finder {
             held: BTreeMap::new(),
             vm_groups: HashSet::new(),
             events: KvmEvents::subscribe().ok(),
-            announced: false,
+            announced: Some(Vec::new()),
+            relist_after: RELIST_EVERY,
             scanned: None,
             listed: None,
         }
@@ -82,21 +90,34 @@ impl Finder {
     /// Cheap enough to call every second: `None` means that nothing can have changed.
     pub fn poll(&mut self) -> Result<Option<Found>> {
         let older = |time: Option<Instant>, age| time.is_none_or(|time| time.elapsed() >= age);
+        let announced = self.events.as_ref().and_then(KvmEvents::drain);
         // KVM announces a VM just before its descriptor appears, so look once more afterwards.
-        let announced = self.events.as_ref().is_none_or(KvmEvents::any);
-        let look_again = std::mem::replace(&mut self.announced, announced);
-        if announced || look_again || older(self.scanned, FULL_SCAN_EVERY) {
-            return self.find().map(Some);
-        }
-        Ok(older(self.listed, RELIST_EVERY).then(|| self.select()))
+        let earlier = std::mem::replace(&mut self.announced, announced.clone());
+        let suspects = announced.zip(earlier).filter(|_| !older(self.scanned, FULL_SCAN_EVERY));
+        let Some((now, earlier)) = suspects else { return self.find().map(Some) };
+        let suspects: BTreeSet<Pid> = now.into_iter().chain(earlier).collect();
+        self.examine(&suspects);
+        let due = !suspects.is_empty() || older(self.listed, self.relist_after);
+        Ok(due.then(|| self.select()))
     }
 
     fn scan(&mut self) -> Result<()> {
         self.scanned = Some(Instant::now());
-        self.vms.retain(|&pid, target| holds_vm(pid) && !target.has_exited());
-        let pids = all_pids().context("cannot list processes")?.into_iter();
+        self.examine(&all_pids().context("cannot list processes")?.into_iter().collect());
+        Ok(())
+    }
+
+    /// Finds which of these processes have become VMs, or have ceased to be.
+    fn examine(&mut self, pids: &BTreeSet<Pid>) {
+        if pids.is_empty() {
+            return;
+        }
+        self.vms
+            .retain(|pid, target| (!pids.contains(pid) || holds_vm(*pid)) && !target.has_exited());
+        let pids = pids.iter().copied();
         let unknown = pids.filter(|pid| *pid != Pid::own() && !self.vms.contains_key(pid));
-        let arrivals: Vec<Vm> = unknown.filter_map(Vm::open).collect();
+        let is_ours = |vm: &Vm| vm.manager == Manager::Other && vm.name.text() == SELF_TEST_GUEST;
+        let arrivals: Vec<Vm> = unknown.filter_map(Vm::open).filter(|vm| !is_ours(vm)).collect();
         let mut taken: HashSet<String> = self.vms.values().map(|t| t.name.text().into()).collect();
         for vm in arrivals {
             let pid = vm.process.pid();
@@ -106,7 +127,6 @@ impl Finder {
             }
             self.vms.insert(pid, Target { name, kind: Kind::Vm(vm) });
         }
-        Ok(())
     }
 
     fn select(&mut self) -> Found {
@@ -137,6 +157,7 @@ impl Finder {
                 found.targets.push(target);
             }
         }
+        self.relist_after = RELIST_EVERY * (1 + found.targets.len() / TARGETS_PER_RELIST) as u32;
         found
     }
 

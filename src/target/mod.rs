@@ -10,7 +10,7 @@ mod vm;
 use std::sync::Arc;
 use std::{fmt, io};
 
-pub use find::{FIRECRACKER_CAUTION, Finder, Selection};
+pub use find::{FIRECRACKER_CAUTION, Finder, SELF_TEST_GUEST, Selection};
 pub use identify::Manager;
 pub use name::Name;
 pub use spec::Spec;

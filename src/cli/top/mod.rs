@@ -6,6 +6,7 @@ mod view;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -126,6 +127,11 @@ fn show(source: &mut Source, interval: Duration, stop: &Stop) -> Result<()> {
     source.tick()?;
     let mut view = View::new(source.status()?, matches!(source, Source::Own(_)), interval);
     let mut screen = Screen::take()?;
+    // On a thread of its own, because crossterm's read never returns once the terminal has gone.
+    let (sender, events) = mpsc::channel();
+    std::thread::Builder::new().name("keys".into()).spawn(move || {
+        std::iter::from_fn(|| event::read().ok()).try_for_each(|event| sender.send(event))
+    })?;
     let mut due = Instant::now() + interval;
     while !stop.requested() && source.tick()? {
         if Instant::now() >= due {
@@ -133,11 +139,10 @@ fn show(source: &mut Source, interval: Duration, stop: &Stop) -> Result<()> {
             view.update(source.status());
         }
         screen.draw(|width, height| view.lines(width, height))?;
-        if event::poll(TICK.min(due.saturating_duration_since(Instant::now())))?
-            && let Event::Key(key) = event::read()?
-            && !press(key, &mut view)
-        {
-            break;
+        match events.recv_timeout(TICK.min(due.saturating_duration_since(Instant::now()))) {
+            Ok(Event::Key(key)) if !press(key, &mut view) => break,
+            Err(RecvTimeoutError::Disconnected) => break,
+            _ => {}
         }
     }
     Ok(())

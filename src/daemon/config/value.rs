@@ -58,6 +58,9 @@ pub fn parse_listen(text: &str) -> Result<SocketAddr> {
 /// Quotes around a number or a boolean make no difference.
 pub fn text(value: &DeValue) -> Result<String> {
     Ok(match value {
+        DeValue::String(text) if text.contains(char::REPLACEMENT_CHARACTER) => {
+            bail!("it holds a character that cannot be read\nSave the file as UTF-8.")
+        }
         DeValue::String(text) => text.to_string(),
         DeValue::Integer(number) => number.to_string(),
         DeValue::Float(number) => number.to_string(),

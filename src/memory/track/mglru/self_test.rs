@@ -15,6 +15,7 @@ use crate::linux::scratch::ScratchCgroup;
 use crate::linux::signals::Stop;
 use crate::load::guest::{Guest, GuestSpec};
 use crate::load::microvm::kvm_available;
+use crate::target::SELF_TEST_GUEST;
 use crate::units::{Amount, Bytes};
 
 /// Holds the answers, and the journal for the workload's cgroup. A reboot empties it.
@@ -68,7 +69,7 @@ pub fn aging_sees(subject: Subject, expected: bool) -> Result<bool> {
 fn share_noticed(subject: Subject, memory: Bytes, journal: &Journal) -> Result<f64> {
     let cgroup = ScratchCgroup::create(journal, "self-test")?;
     let spec = GuestSpec {
-        name: Some("overbook-self-test".into()),
+        name: Some(SELF_TEST_GUEST.into()),
         memory,
         hot: Amount::Share(1.0),
         duty: 0.0,
