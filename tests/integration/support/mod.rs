@@ -2,6 +2,7 @@
 
 pub mod background;
 pub mod cgroup;
+pub mod daemon;
 pub mod guest;
 pub mod lab;
 pub mod memcached;

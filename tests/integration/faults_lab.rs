@@ -1,0 +1,128 @@
+//! Faults that need a machine of their own: swap, mounts and the next pid are host-wide.
+
+use std::fs;
+use std::process::Command;
+
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::support::background::Background;
+use crate::support::cgroup::TestCgroup;
+use crate::support::daemon::{ConfigFile, Killed, masks};
+use crate::support::lab::{self, Lab};
+use crate::support::program::{Finished, overbook};
+use crate::support::require;
+use crate::support::vm::{MIB, TestVm, rollup};
+
+#[test]
+fn a_full_disk_a_reused_pid_and_swap_that_fills_or_goes_are_survived() {
+    require!(lab::available(), lab::NEEDS);
+    Lab::new("6.12").flags(["--memory", "1G", "--swap", "128M"]).run_checks(&[
+        "faults_lab::a_full_state_disk_lets_no_change_go_unjournalled",
+        "faults_lab::a_process_that_gets_a_dead_vms_pid_is_not_touched",
+        "faults_lab::swap_that_fills_or_goes_stops_reclaim_with_the_reason",
+    ]);
+}
+
+#[track_caller]
+fn shell(script: &str) -> String {
+    Finished::of(Command::new("sh").args(["-c", script])).succeeds().stdout
+}
+
+fn sleeper() -> Killed {
+    Killed(Command::new("sleep").arg("1000").spawn().unwrap())
+}
+
+#[test]
+#[ignore = "runs in the lab"]
+fn a_full_state_disk_lets_no_change_go_unjournalled() {
+    lab::inside!();
+    let dir = TempDir::new().unwrap();
+    let state = dir.path().to_str().unwrap();
+    shell(&format!("mount -t tmpfs -o size=64k state {state}"));
+    let fill = || shell(&format!("! cat /dev/zero >>{state}/filler"));
+    // More than the last page of the journal has room for.
+    let sleepers: Vec<Killed> = (0..50).map(|_| sleeper()).collect();
+    let targets: Vec<String> = sleepers.iter().map(|it| format!("pid:{}", it.0.id())).collect();
+    let narrowed = || sleepers.iter().filter(|it| masks(it.0.id()) != ["0-1"]).count();
+    let config = ConfigFile::new("reclaim = false");
+    let mut args = vec!["run", "--state-dir", state, "--config", config.path()];
+    args.extend(targets.iter().map(String::as_str));
+
+    fill();
+    overbook(&args).exits(1, &["No space left", "free some space"]);
+    shell(&format!("rm {state}/filler"));
+    let mut daemon = Background::start(args);
+    daemon.wait_for_log(": found");
+    fill();
+    config.write("reclaim = false\npack = true");
+    daemon.signal(Signal::HUP);
+    daemon.wait_for_log("cannot write the undo journal");
+    overbook(["pause", "--state-dir", state, &targets[0]]).succeeds();
+    daemon.wait_for_log("A restart would forget");
+    daemon.wait_until("some packed", |_| narrowed() > 0);
+    daemon.kill();
+    assert!(narrowed() < sleepers.len() - 1, "{}", daemon.log());
+    overbook(["undo", "--state-dir", state]).succeeds();
+    assert_eq!(narrowed(), 0);
+    shell(&format!("umount {state}"));
+}
+
+#[test]
+#[ignore = "runs in the lab"]
+fn a_process_that_gets_a_dead_vms_pid_is_not_touched() {
+    lab::inside!();
+    let (vm, other) =
+        (TestVm::start("--memory 64M --duty 0%"), TestVm::start("--memory 16M --duty 0%"));
+    let TestVm { guest, cgroup, .. } = vm;
+    let (pid, target) = (guest.pid(), format!("pid:{}", guest.pid()));
+    let mut daemon = Background::daemon("--pack --cold-after 1s", &[&target, &other.target()]);
+    daemon.wait_until("it packed", |_| masks(pid).len() > 1);
+
+    // Stopped, so that it cannot see the one go before the other has come.
+    daemon.signal(Signal::STOP);
+    let journals = TempDir::new().unwrap();
+    shell(&format!("cp -r {}/journal {}", daemon.state_dir().display(), journals.path().display()));
+    drop(guest);
+    fs::write("/proc/sys/kernel/ns_last_pid", (pid - 1).to_string()).unwrap();
+    let heir = TestVm::start_in(cgroup, "--memory 64M --duty 0%");
+    assert_eq!(heir.guest.pid(), pid);
+    // The very mask that packing gave the dead one, which undoing that would widen.
+    shell(&format!("taskset --all-tasks --pid 1 {pid}"));
+    daemon.signal(Signal::CONT);
+
+    daemon.wait_for_log(": gone");
+    daemon.wait_for_saving(&other.target(), 8 * MIB);
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    assert!(daemon.row(&target).is_null());
+    daemon.stop();
+    Finished::of(crate::support::program::command(["undo", "--state-dir"]).arg(journals.path()))
+        .succeeds();
+    assert_eq!((rollup(pid, "Swap"), masks(pid)), (0, vec!["0".into()]), "{}", daemon.log());
+}
+
+#[test]
+#[ignore = "runs in the lab"]
+fn swap_that_fills_or_goes_stops_reclaim_with_the_reason() {
+    lab::inside!();
+    let host = TestCgroup::new();
+    let mut capped = TestVm::start_in(host.child("capped"), "--memory 16M --duty 0%");
+    capped.cgroup.write("memory.swap.max", 0);
+    let mut vm = TestVm::start_in(host.child("large"), "--memory 160M --duty 0%");
+    let (target, pid) = (vm.target(), vm.guest.pid());
+    let mut daemon = Background::daemon("--cold-after 1s", &[&host.target()]);
+    daemon.wait_for_reason(&capped.target(), "its cgroup may use only 0 B of swap");
+    daemon.wait_for_reason(&target, "swap is full");
+    let swapped = rollup(pid, "Swap");
+    assert!((64 * MIB..120 * MIB).contains(&swapped), "{swapped} in swap:\n{}", daemon.log());
+
+    let device = shell("awk 'NR == 2 { print $1 }' /proc/swaps");
+    shell(&format!("swapoff {device}"));
+    daemon.wait_for_reason(&target, "no swap");
+    daemon.wait_for_row(&target, "saving nothing", |row| row["saved_bytes"] == 0);
+    shell(&format!("swapon {device}"));
+    daemon.wait_for_saving(&target, 64 * MIB);
+    daemon.stop();
+    vm.guest.assert_intact();
+    capped.guest.assert_intact();
+}
