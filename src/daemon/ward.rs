@@ -82,7 +82,10 @@ impl Ward {
     }
 
     fn take_report(&mut self, mut report: Report) {
-        if report.obstacle != self.report.obstacle && !self.target.has_exited() {
+        // A VM that is exiting fails in all sorts of ways, none of them worth a warning.
+        let gone =
+            || self.target.has_exited() || self.target.process().is_some_and(|p| p.is_gone());
+        if report.obstacle != self.report.obstacle && !gone() {
             match (&report.obstacle, &self.report.obstacle) {
                 // Only the figures in it have changed.
                 (Some(new), Some(old)) if new.split(':').next() == old.split(':').next() => {}

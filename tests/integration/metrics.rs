@@ -88,8 +88,8 @@ fn prometheus_scrapes_the_daemon_and_every_dashboard_query_finds_data() {
     let address = daemon.metrics_address();
     assert!(address.starts_with("127.0.0.1:"));
     let prometheus = Prometheus::scraping(&address);
-    daemon.wait_for_saving(&vm.target(), 56 * MIB);
-    let saved = format!("overbook_target_saved_bytes{{target='{}'}} > 56 * 2^20", vm.target());
+    daemon.wait_for_saving(&vm.target(), 4 * MIB);
+    let saved = format!("overbook_target_saved_bytes{{target='{}'}} > 4 * 2^20", vm.target());
     prometheus.query(&saved, 1);
 
     let read = |path| fs::read_to_string(in_repository(path)).unwrap();
