@@ -35,7 +35,7 @@ fn main() -> Result<()> {
 
     type Job<'a> = (String, &'a mut dyn FnMut(&mut Generations));
     let merging = |runs: &[_]| format!("merge {} runs", runs.len());
-    let mut jobs: [Job; 8] = [
+    let mut jobs: [Job; 7] = [
         ("memcpy".into(), &mut |_| black_box(&mut copy).copy_from_slice(black_box(&source))),
         ("age every page".into(), &mut |table| table.merge([(0..PAGES, Seen::Idle)])),
         (merging(&scattered), &mut |table| table.merge(scattered.iter().cloned())),

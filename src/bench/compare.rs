@@ -89,6 +89,17 @@ fn split_selector(argument: &Path) -> (PathBuf, Option<&str>) {
 fn choose_figure(sides: [&Side; 2], wanted: Option<&str>) -> Result<Figure> {
     let named: Vec<_> = sides.into_iter().filter(|side| !side.is_bare_numbers()).collect();
     let Some(first) = named.first() else { return Ok(sides[0].imported.figures[0].clone()) };
+    let has = |side: &Side, figure: &Figure| side.figure(&figure.name).is_ok();
+    if let [a, b] = named[..] {
+        ensure!(
+            a.imported.figures.iter().any(|figure| has(b, figure)),
+            "{} ({}) and {} ({}) have no figure in common\nCompare two runs of the same tool.",
+            a.file,
+            a.imported.tool,
+            b.file,
+            b.imported.tool
+        );
+    }
     let leading = named.iter().find(|side| side.imported.tool != FLAT_JSON);
     let name = wanted.or(leading.map(|side| side.imported.figures[0].name.as_str()));
     let name = name.with_context(|| {
@@ -130,8 +141,21 @@ pub fn files(before: &Path, after: Option<&Path>, figure: Option<&str>) -> Resul
     let finding = |(a, b)| {
         Finding::new("", &figure, &[before.labelled(a, &figure), after.labelled(b, &figure)])
     };
+    let bare = [&before, after]
+        .into_iter()
+        .filter(|side| side.is_bare_numbers() && !figure.name.is_empty());
+    let assumed = bare.map(|side| {
+        format!(
+            "{}: its numbers have no unit, and are taken to be {}",
+            side.file,
+            printable(&figure.name)
+        )
+    });
     let sides = [Some(&before), second.as_ref()].into_iter().flatten();
     let notes = sides
         .flat_map(|side| side.imported.notes.iter().map(|note| format!("{}: {note}", side.file)));
-    Ok(Comparison { notes: notes.collect(), findings: pairs.into_iter().map(finding).collect() })
+    Ok(Comparison {
+        notes: notes.chain(assumed).collect(),
+        findings: pairs.into_iter().map(finding).collect(),
+    })
 }

@@ -60,7 +60,9 @@ pub fn parse(text: &str) -> Result<Results> {
             Ok(Entry::Experiment(setup)) => results.experiment = setup,
             Ok(Entry::Host(host)) => results.hosts.push(host),
             Ok(Entry::Run(run)) => results.runs.push(run),
-            Err(_) if !line.ends_with('\n') => tracing::debug!("line {number} is torn"),
+            Err(_) if !line.ends_with('\n') => {
+                tracing::warn!("line {number} of the result is cut short, so its run is left out")
+            }
             Err(error) => {
                 bail!("line {number} is damaged: {error}\nDelete that line to use the rest.")
             }

@@ -79,7 +79,7 @@ struct HardwareArgs {
     arch: Option<Arch>,
 
     /// QEMU's machine type: q35 or microvm, virt, or pseries
-    #[arg(long, value_name = "TYPE", conflicts_with = "arch")]
+    #[arg(long, value_name = "TYPE")]
     machine: Option<Machine>,
 
     /// How to run the guest
@@ -147,9 +147,12 @@ fn suite_name(text: &str) -> Result<String, &'static str> {
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut lab = describe(&args)?;
     lab.check().map_err(|error| Usage(error.to_string()))?;
+    if let Some(modules) = &args.boot.modules {
+        existing(modules, "directory", Path::is_dir)?;
+    }
     if args.dry_run {
         let image = match &args.kernel {
-            KernelSpec::Own(path) => path.clone(),
+            KernelSpec::Own(path) => existing(path, "file", Path::is_file)?,
             KernelSpec::Debian(version) => format!("<Linux {version}>").into(),
         };
         output::line(launch::command_line(&lab.preview(&image)))?;
@@ -179,6 +182,10 @@ fn is_broken_pipe(error: &anyhow::Error) -> bool {
 fn describe(args: &Args) -> Result<Lab> {
     let Args { hardware, files, boot, .. } = args;
     let machine = match (hardware.machine, hardware.arch) {
+        (Some(machine), Some(arch)) if machine.arch() != arch => {
+            let mismatch = "that --machine is not of that --arch\nGive --machine alone.";
+            return Err(Usage(mismatch.into()).into());
+        }
         (Some(machine), _) => machine,
         (None, arch) => Machine::usual(arch.map_or_else(Arch::host, Ok)?),
     };

@@ -23,6 +23,11 @@ pub fn parse_window(text: &str) -> Result<Duration> {
     Ok(window)
 }
 
+/// For the `NonZero` types, whose own errors speak of Rust.
+pub fn parse_count<T: std::str::FromStr>(text: &str) -> Result<T, &'static str> {
+    text.trim().parse().map_err(|_| "write a whole number, 1 or more and not enormous")
+}
+
 /// `command` is the subcommand's name.
 pub fn require_root(command: &str) -> Result<()> {
     ensure!(

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::options::parse_count;
 use super::output;
 use super::topology::read_topology;
 use crate::cpu::usage::{Configuration, Sample, Usage};
@@ -19,7 +20,7 @@ use crate::units::{BadQuantity, parse_duration};
 /// `/proc/stat` counts in hundredths of a second.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
-const COLUMNS: [(&str, usize); 12] = [
+const COLUMNS: [(&str, usize); 13] = [
     ("%user", 6),
     ("%sys", 6),
     ("%wait", 5),
@@ -30,6 +31,7 @@ const COLUMNS: [(&str, usize); 12] = [
     ("app", 5),
     ("vcsw", 5),
     ("phint", 5),
+    ("%nice", 6),
     ("%steal", 6),
     ("awake", 5),
 ];
@@ -41,6 +43,7 @@ pub struct Args {
     interval: Option<Duration>,
 
     /// Rows to print [default: until interrupted]
+    #[arg(value_parser = parse_count::<NonZeroU64>)]
     count: Option<NonZeroU64>,
 
     /// Cores that %entc is measured against [default: the partition's, or the cgroup's quota]
@@ -179,6 +182,7 @@ fn cells(usage: &Usage) -> [String; 12] {
         or_dash(usage.app.map(fixed)),
         or_dash(usage.vcsw),
         or_dash(usage.phint),
+        fixed(usage.nice_percent),
         fixed(usage.steal_percent),
         usage.awake.to_string(),
     ]

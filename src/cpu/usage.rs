@@ -109,6 +109,8 @@ pub struct Usage {
     pub app: Option<f64>,
     pub vcsw: Option<u64>,
     pub phint: Option<u64>,
+    /// lparstat shows it nowhere, so a host busy with niced work would look mostly idle.
+    pub nice_percent: f64,
     pub steal_percent: f64,
     /// Big cores that were over 5% busy.
     pub awake: usize,
@@ -171,6 +173,7 @@ impl Usage {
             app: cores("pool_idle_time"),
             vcsw: later.lpar("dispatches"),
             phint: partition.and_then(|partition| partition.phantom_interrupts),
+            nice_percent: 100.0 * ratio(ticks.nice, total).unwrap_or(0.0),
             steal_percent: 100.0 * ratio(ticks.steal, all(ticks)).unwrap_or(0.0),
             awake: busy_cores.iter().filter(|share| **share > AWAKE_ABOVE).count(),
         }

@@ -44,8 +44,12 @@ impl Roster {
             tracing::info!("{}", target.why_passed_over());
         }
         self.passed_over = found.passed_over.iter().map(Target::id).collect();
-        for (_, error) in found.missing.iter().filter(|(spec, _)| !self.missing.contains(spec)) {
-            tracing::warn!("{error:#}\nIt is looked for again every few seconds.");
+        for (spec, error) in found.missing.iter().filter(|(spec, _)| !self.missing.contains(spec)) {
+            match spec {
+                Spec::Pid(pid) if before.values().any(|gone| gone.pid() == Some(*pid)) => {}
+                Spec::Pid(_) => tracing::warn!("{error:#}"),
+                _ => tracing::warn!("{error:#}\nIt is looked for again every few seconds."),
+            }
         }
         self.missing = found.missing.into_iter().map(|(spec, _)| spec).collect();
         Ok(Some(found.targets))

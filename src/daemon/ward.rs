@@ -120,12 +120,12 @@ impl Ward {
 
     /// Logs a change of course, not every round.
     fn log(&mut self, decision: &Decision, dry_run: bool) {
-        let routine = match (decision.action, &decision.reason) {
-            (_, Reason::Measuring | Reason::Queued) => true,
-            (Action::Hold | Action::Measure, Reason::Idle(_) | Reason::Short(_)) => true,
-            (Action::Collapse, _) => true,
-            _ => false,
-        };
+        let routine = matches!(
+            (decision.action, &decision.reason),
+            (_, Reason::Measuring | Reason::Queued)
+                | (Action::Hold | Action::Measure, Reason::Idle(_) | Reason::Short(_))
+                | (Action::Collapse, _)
+        );
         let course = |decision: &Decision| {
             (decision.action == Action::SplitHuge, discriminant(&decision.reason))
         };

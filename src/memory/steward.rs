@@ -138,7 +138,9 @@ impl Steward {
         if now.is_err() && self.memcg.as_ref().is_some_and(|own| !own.cgroup().dir().exists()) {
             anyhow::bail!("its cgroup has been removed\nTry again once it is in another.");
         }
-        let (now, own_faults) = (now?, self.tracker.own_faults());
+        let now = now?;
+        let stalled = now.stalled_since(&self.counters) > Duration::ZERO;
+        let own_faults = self.tracker.own_faults(stalled || now.refaults_since(&self.counters) > 0);
         self.strain.refaults += now.refaults_since(&self.counters).saturating_sub(own_faults);
         self.evicted_since_begin -= Pages(own_faults).bytes();
         if own_faults == 0 {

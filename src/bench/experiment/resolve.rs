@@ -32,7 +32,10 @@ pub struct Resolver<'a> {
 
 fn memory_size(text: &str) -> Result<Bytes> {
     let size = text.parse()?;
-    ensure!(size >= SMALLEST_MEMORY, "{size} is too little memory\nGive the unit, as in 512M.");
+    ensure!(
+        size >= SMALLEST_MEMORY,
+        "{size} is too little memory\nGive the unit, as in 512M, here and in any parameter or --set that it comes from."
+    );
     Ok(size)
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use crate::cli::options::parse_count;
 use crate::cli::output::{self, Usage};
 use crate::cli::stat::parse_seconds;
 use crate::linux::root::{self, Root};
@@ -16,7 +17,7 @@ use crate::units::{Bytes, parse_duration, parse_share};
 #[derive(clap::Args)]
 pub struct Args {
     /// Threads that search [default: one for each CPU]
-    #[arg(short, long, value_name = "N")]
+    #[arg(short, long, value_name = "N", value_parser = parse_count::<NonZeroU16>)]
     threads: Option<NonZeroU16>,
 
     /// How long to run: seconds, or a duration such as 2m
@@ -29,7 +30,7 @@ pub struct Args {
     chunk_size: Bytes,
 
     /// Chunks to choose from
-    #[arg(short = 'n', long, value_name = "N", default_value = "10")]
+    #[arg(short = 'n', long, value_name = "N", default_value = "10", value_parser = parse_count::<NonZeroU32>)]
     chunks: NonZeroU32,
 
     /// Share of the time that each thread works. Below 100% it does a burst of fixed work, then
@@ -42,7 +43,7 @@ pub struct Args {
     period: Duration,
 
     /// Records in a burst. Set it when comparing runs [default: measured at the start, from --duty]
-    #[arg(long, value_name = "RECORDS")]
+    #[arg(long, value_name = "RECORDS", value_parser = parse_count::<NonZeroU64>)]
     burst: Option<NonZeroU64>,
 
     /// Print JSON

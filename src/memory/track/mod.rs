@@ -85,7 +85,8 @@ pub trait Tracker: Send {
     fn evict(&mut self, bytes: Bytes, older_than: Duration) -> Result<Eviction>;
 
     /// The faults that watching has caused since the last call. They do not count as refaults.
-    fn own_faults(&mut self) -> u64 {
+    /// Without `exactly` it may leave out the latest, to save looking.
+    fn own_faults(&mut self, _exactly: bool) -> u64 {
         0
     }
 

@@ -255,8 +255,8 @@ impl Tracker for Mglru {
         Ok(Eviction::Tried)
     }
 
-    fn own_faults(&mut self) -> u64 {
-        self.inside.as_mut().map_or(0, |inside| inside.sample.own_faults())
+    fn own_faults(&mut self, exactly: bool) -> u64 {
+        self.inside.as_mut().map_or(0, |inside| inside.sample.own_faults(exactly))
     }
 
     fn rest(&mut self) {

@@ -253,8 +253,8 @@ impl Tracker for Probe {
         Ok(if put_out == Bytes::ZERO { Eviction::Nothing } else { Eviction::Tried })
     }
 
-    fn own_faults(&mut self) -> u64 {
-        self.sample.own_faults() + self.cost.take_faults()
+    fn own_faults(&mut self, exactly: bool) -> u64 {
+        self.sample.own_faults(exactly) + self.cost.take_faults()
     }
 
     fn rest(&mut self) {

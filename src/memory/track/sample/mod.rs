@@ -150,9 +150,9 @@ impl Tracker for Sample {
         Ok(eviction)
     }
 
-    fn own_faults(&mut self) -> u64 {
+    fn own_faults(&mut self, exactly: bool) -> u64 {
         if let Some(window) = &mut self.window {
-            if !self.looks.is_empty() {
+            if exactly && !self.looks.is_empty() {
                 let _ = window.count();
             }
             self.faults += std::mem::take(&mut window.faults);
