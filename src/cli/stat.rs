@@ -136,7 +136,7 @@ impl Printer {
         }
         // vcsw is a running total that soon outgrows its title.
         let vcsw_width = usage.vcsw.map_or(0, |_| 11);
-        let line = |cells: [String; 12]| {
+        let line = |cells: [String; COLUMNS.len()]| {
             let padded = cells.iter().zip(COLUMNS).map(|(cell, (title, width))| {
                 let width = if title == "vcsw" { width.max(vcsw_width) } else { width };
                 format!("{cell:>width$}")
@@ -168,7 +168,7 @@ fn header(configuration: &Configuration) -> String {
     )
 }
 
-fn cells(usage: &Usage) -> [String; 12] {
+fn cells(usage: &Usage) -> [String; COLUMNS.len()] {
     let mark = if usage.physc_estimated { "~" } else { "" };
     let marked = |figure| format!("{mark}{}", fixed(figure));
     [

@@ -37,7 +37,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             output::line(format!("undid {change}"))?;
         }
         if recovery.undone.is_empty() && recovery.problems.is_empty() {
-            output::line("nothing to undo")?;
+            output::line(format!("nothing to undo in {}", args.state.state_dir.display()))?;
         }
     }
     if recovery.in_use > 0 {

@@ -108,7 +108,7 @@ impl Ward {
         {
             worker.send(decision.action);
         }
-        if !matches!(decision.action, Action::Hold | Action::Measure) {
+        if !dry_run && !matches!(decision.action, Action::Hold | Action::Measure) {
             self.last_action = Some((Instant::now(), decision.clone()));
         }
         if self.decision.as_ref().is_none_or(|last| last.reason != decision.reason) {
@@ -129,7 +129,14 @@ impl Ward {
         let course = |decision: &Decision| {
             (decision.action == Action::SplitHuge, discriminant(&decision.reason))
         };
-        if routine || self.logged.as_ref().map(course) == Some(course(decision)) {
+        // In a dry run the memory is still there after it was pretended away.
+        let pretended = dry_run
+            && matches!(decision.reason, Reason::NothingCold | Reason::Floor)
+            && self
+                .logged
+                .as_ref()
+                .is_some_and(|logged| !matches!(logged.action, Action::Hold | Action::Measure));
+        if routine || pretended || self.logged.as_ref().map(course) == Some(course(decision)) {
             return;
         }
         self.logged = Some(decision.clone());
@@ -140,7 +147,9 @@ impl Ward {
         };
         match decision.action {
             Action::Reclaim(order) => {
-                let cold = reading.takeable(order.older_than);
+                let cold = reading
+                    .takeable(order.older_than)
+                    .min(reading.footprint.resident - order.floor);
                 tracing::info!("{target}: {would}reclaim up to {cold}: {reason}");
             }
             Action::SplitHuge => tracing::info!("{target}: {would}split huge pages: {reason}"),

@@ -63,7 +63,7 @@ impl Steward {
         let (mut evicted, mut room) = (Bytes::ZERO, Bytes::ZERO);
         let (mut progressed, mut checked) = (began, None::<Instant>);
         let mut in_vain = 0;
-        let floor = self.protected().max(order.floor);
+        let floor = self.protected().max(self.held_with(order.floor));
         let ended = loop {
             if checked.is_none_or(|checked| checked.elapsed() > RECHECK_EVERY) {
                 room = match self.room_to_evict() {
@@ -90,7 +90,7 @@ impl Steward {
                 _ => {}
             }
             let step = if order.careful { CAREFUL_STEP } else { STEP };
-            let step = step.min(left).min(room).min(unprotected);
+            let step = step.min(left).min(room).min(unprotected.scale(0.5).max(CRUMB));
             let gone = match self.evict(step, order.older_than)? {
                 (Eviction::NotFor(wait), _) => break Ended::TooEarly(wait),
                 (Eviction::Nothing, _) => break Ended::Exhausted,

@@ -162,6 +162,13 @@ impl Steward {
         })
     }
 
+    /// What the counters would show with `ram` resident: a cgroup holds the VMM's memory too.
+    pub(super) fn held_with(&self, ram: Bytes) -> Bytes {
+        let resident =
+            self.reading.as_ref().filter(|_| ram > Bytes::ZERO).map(|r| r.footprint.resident);
+        ram + resident.map_or(Bytes::ZERO, |resident| self.held_at_begin - resident)
+    }
+
     /// Whether evicting only pages memory out, for the kernel to drop when it needs the room.
     pub(super) fn probes(&self) -> bool {
         self.tracker() == TrackerKind::Probe

@@ -42,12 +42,12 @@ fn real_lparcfg_files_give_lparstats_header_and_figures() {
         (
             "samples/lparcfg-shared.txt",
             "type=Shared mode=Uncapped smt=8 lcpu=1 mem=8388608 kB cpus=10 ent=0.10",
-            "20.00 5.00 1.00 70.00 0.25 250.00 25.00 7.50 469392013 578 0.00 0",
+            "20.00 5.00 1.00 70.00 0.25 250.00 25.00 7.50 469392013 578 4.00 0.00 0",
         ),
         (
             "samples/lparcfg-dedicated.txt",
             "type=Dedicated mode=Capped smt=8 lcpu=1 mem=8388608 kB cpus=0 ent=1.00",
-            "20.00 5.00 1.00 70.00 0.25 25.00 25.00 - 446465 578 0.00 0",
+            "20.00 5.00 1.00 70.00 0.25 25.00 25.00 - 446465 578 4.00 0.00 0",
         ),
     ];
     for (sample, header, row) in machines {
@@ -67,7 +67,7 @@ fn a_power10_interval_gives_the_published_row() {
     let changes = [("purr", 26.06 * TIMEBASE), ("pool_idle_time", 69.88 * TIMEBASE)];
     let earlier = partition(lparcfg, 10, &[], "0 0 0 0 0");
     let later = partition(lparcfg, 11, &changes, "416 0 0 9584 0");
-    let row = "4.16 0.00 0.00 95.84 26.06 40.72 4.16 69.88 276906989 578 0.00 0";
+    let row = "4.16 0.00 0.00 95.84 26.06 40.72 4.16 69.88 276906989 578 4.00 0.00 0";
     assert_eq!(between(&earlier, &later, &[]).1, row);
 
     let still = between(&later, &later, &[]).1;
@@ -91,7 +91,7 @@ fn elsewhere_physc_is_a_marked_estimate_over_big_cores() {
     let later = machine([100, 0, 50, 50, 4, 0], [0, 100, 50, 50, 96, 100]);
     let (header, row) = between(&earlier, &later, &[]);
     assert_eq!(header, "type=- mode=Capped smt=2 lcpu=3 mem=- kB cpus=- ent=2.00");
-    assert_eq!(row, "34.00 0.00 0.00 66.00 ~1.79 ~89.50 34.00 - - - 0.00 2");
+    assert_eq!(row, "34.00 0.00 0.00 66.00 ~1.79 ~89.50 34.00 - - - 0.00 0.00 2");
     assert!(between(&earlier, &later, &["--entitlement", "4"]).1.contains("~44.75"));
 }
 

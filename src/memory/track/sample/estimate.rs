@@ -29,8 +29,9 @@ pub fn estimate(clusters: &[Seen]) -> Estimate {
         Seen::InUse => None,
     });
     let counted: Vec<(usize, f64)> = counted.collect();
+    let knowing_nothing = MARGIN_DEVIATIONS.powi(-2);
     if counted.is_empty() {
-        return Estimate { idle: 0.0, variance: MARGIN_DEVIATIONS.powi(-2), quiet: 0.0 };
+        return Estimate { idle: 0.0, variance: knowing_nothing, quiet: 0.0 };
     }
     let total = clusters.len() as f64;
     let touched: Vec<(usize, f64)> = counted.iter().copied().filter(|c| c.1 < 1.0).collect();
@@ -44,7 +45,8 @@ pub fn estimate(clusters: &[Seen]) -> Estimate {
         Seen::InUse => (counted[0].0, like_touched),
     });
     let filled: Vec<(usize, f64)> = filled.collect();
-    let variance = variance_of_mean(&filled) + healed.powi(2) * variance_of_mean(&touched);
+    let of_touched = if touched.is_empty() { knowing_nothing } else { variance_of_mean(&touched) };
+    let variance = variance_of_mean(&filled) + healed.powi(2) * of_touched;
     Estimate { idle: mean(&filled), variance, quiet }
 }
 

@@ -44,6 +44,8 @@ pub struct Sample {
     looks_taken: usize,
     uses_lru: bool,
     lru: Option<Lru>,
+    /// Nothing was asked for after the last priming, as when the target is at its floor.
+    primed_in_vain: bool,
     evicted: bool,
     split: HugePages,
     faults: u64,
@@ -71,6 +73,7 @@ impl Sample {
             looks_taken: 0,
             uses_lru: false,
             lru: None,
+            primed_in_vain: false,
             evicted: false,
             split: HugePages::default(),
             faults: 0,
@@ -85,12 +88,12 @@ impl Sample {
     /// Primes early in the window, so that its wait mostly overlaps the sample's; but only if
     /// something looks cold, since priming costs a pass over every page.
     fn prime_if_promising(&mut self, reading: &Reading, age: Duration) -> Result<()> {
-        match &mut self.lru {
-            Some(lru) if !lru.is_primed() && reading.takeable(age) > reading.margin.scale(2.0) => {
-                lru.prime()
-            }
-            _ => Ok(()),
+        let promising = !self.primed_in_vain && reading.takeable(age) > reading.margin.scale(2.0);
+        if let Some(lru) = self.lru.as_mut().filter(|lru| promising && !lru.is_primed()) {
+            self.primed_in_vain = true;
+            lru.prime()?;
         }
+        Ok(())
     }
 }
 
@@ -146,6 +149,7 @@ impl Tracker for Sample {
     fn evict(&mut self, bytes: Bytes, older_than: Duration) -> Result<Eviction> {
         let eviction =
             self.lru.as_mut().context("no window has begun")?.evict(bytes, older_than)?;
+        self.primed_in_vain = false;
         self.evicted |= eviction == Eviction::Tried;
         Ok(eviction)
     }

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::draw::{Cluster, Effort, draw};
 use super::estimate::{MARGIN_DEVIATIONS, Seen, estimate};
 use crate::linux::advise::{Advice, advise, fault_in};
-use crate::linux::pagemap::Pagemap;
+use crate::linux::pagemap::{PageState, Pagemap};
 use crate::linux::process::{Exited, Process};
 use crate::memory::heat::{Pick, Picks};
 use crate::memory::huge::{HugePages, collapse, huge_page_at};
@@ -116,6 +116,13 @@ impl Window {
                 let (pages, before) = (watched.cluster.pages.len(), &mut watched.cluster.pages);
                 before.retain(|&page| pagemap.entry(page).is_ok_and(|e| !e.holds_memory()));
                 faults += pages - before.len();
+                // khugepaged can rebuild it meanwhile, which brings back the idle pages too.
+                let just_emptied = pages > 0 && before.is_empty();
+                if let Some(start) = watched.cluster.huge_page.filter(|_| just_emptied) {
+                    pagemap.scan(&huge_page_at(start), |_, state| {
+                        watched.healed = state == PageState::Huge
+                    })?;
+                }
                 if let (Some(false), Some(start)) =
                     (watched.whole_touched, watched.cluster.huge_page)
                 {
