@@ -28,6 +28,9 @@ const IMAGE_FILESYSTEMS: [&str; 4] = ["crc32c_generic", "ext4", "xfs", "btrfs"];
 /// The guest mounts its own filesystems over these.
 const COVERED: [&str; 2] = ["/run", "/dev/shm"];
 
+/// The guest's own directories, which a lab inside a lab finds on its host too.
+const RESERVED: [&str; 3] = ["/run/host", "/run/lab", "/run/tmp"];
+
 /// They name places that the guest cannot write to, or does not have.
 const HOST_ONLY_VARIABLES: [&str; 3] = ["TMPDIR", "XDG_RUNTIME_DIR", "PATH"];
 
@@ -117,6 +120,7 @@ fn uncovered(lab: &Lab) -> Vec<PathBuf> {
         COVERED.into_iter().find_map(below).filter(|top| top.is_dir())
     };
     let mut dirs: Vec<_> = named.filter_map(top).collect();
+    dirs.retain(|dir| !RESERVED.iter().any(|reserved| dir == Path::new(reserved)));
     dirs.sort();
     dirs.dedup();
     dirs

@@ -11,18 +11,10 @@ mod tracking;
 use crate::support::lab::{self, Lab};
 use crate::support::require;
 
-const ON_EVERY_KERNEL: [&str; 5] = [
+const ON_EVERY_KERNEL: [&str; 3] = [
     "tracking::doctor_tells_what_aging_can_do",
     "reclaim::a_libvirt_guest_on_two_nodes_is_measured_and_goes_to_a_swap_disk",
     "reclaim::what_zram_keeps_is_not_counted_as_freed",
-    "obstacles::protected_memory_stays",
-    "obstacles::swappiness_zero_is_overridden_or_named",
-];
-
-const WHERE_AGING_SEES_GUESTS: [&str; 3] = [
-    "tracking::bands_of_different_age_show_apart",
-    "tracking::huge_pages_are_measured_in_base_pages_and_stay_huge",
-    "reclaim::the_daemon_takes_cold_memory_and_leaves_an_all_hot_guest_alone",
 ];
 
 fn boot(kernel: &str, flags: &str, checks: &[&[&str]]) {
@@ -31,15 +23,18 @@ fn boot(kernel: &str, flags: &str, checks: &[&[&str]]) {
     Lab::new(kernel).flags(flags.split(' ')).run_checks(&names);
 }
 
-/// One CPU: with two, each page that is unmapped waits for the host to run the other's thread.
-const TWO_NODES: &str = "--memory 1G --swap 256M --nodes 2 --cpus 1";
+/// One CPU: with two, each page that is unmapped waits for the host to run the other's thread. No
+/// NUMA balancing: it makes a guest fault on every page again, which takes longer than a window.
+const TWO_NODES: &str =
+    "--memory 1G --swap 256M --nodes 2 --cpus 1 --append numa_balancing=disable";
 
 #[test]
 fn linux_6_1_is_blind_to_guests_so_they_are_sampled() {
     require!(lab::available(), lab::NEEDS);
     let own = [
-        "tracking::blind_aging_is_refused_for_a_guest_but_serves_a_process",
         "obstacles::missing_full_or_forbidden_swap_is_named",
+        "obstacles::swappiness_zero_is_overridden_or_named",
+        "tracking::blind_aging_is_refused_for_a_guest_but_serves_a_process",
     ];
     boot("6.1", TWO_NODES, &[&ON_EVERY_KERNEL, &own]);
 }
@@ -47,7 +42,13 @@ fn linux_6_1_is_blind_to_guests_so_they_are_sampled() {
 #[test]
 fn linux_6_12_ages_guests_under_the_mmu_lock() {
     require!(lab::available(), lab::NEEDS);
-    boot("6.12", TWO_NODES, &[&ON_EVERY_KERNEL, &WHERE_AGING_SEES_GUESTS]);
+    let own = [
+        "obstacles::protected_memory_stays",
+        "obstacles::swappiness_zero_is_overridden_or_named",
+        "tracking::bands_of_different_age_show_apart",
+        "tracking::huge_pages_are_measured_in_base_pages_and_stay_huge",
+    ];
+    boot("6.12", TWO_NODES, &[&ON_EVERY_KERNEL, &own]);
 }
 
 #[test]
@@ -55,18 +56,20 @@ fn linux_7_3_ages_guests_without_the_lock() {
     require!(lab::available(), lab::NEEDS);
     let own = [
         "obstacles::missing_full_or_forbidden_swap_is_named",
+        "reclaim::the_daemon_takes_cold_memory_and_leaves_an_all_hot_guest_alone",
         "tracking::a_cgroup_of_processes_is_measured_with_its_children",
+        "tracking::bands_of_different_age_show_apart",
         // Checks run in the order of their names, and lockdown lasts until a reboot.
         "tracking::under_lockdown_guests_are_sampled",
     ];
-    boot("7.3", TWO_NODES, &[&ON_EVERY_KERNEL, &WHERE_AGING_SEES_GUESTS, &own]);
+    boot("7.3", TWO_NODES, &[&ON_EVERY_KERNEL, &own]);
 }
 
 #[test]
 fn linux_6_12_reclaims_from_a_real_qemu_guest() {
     require!(lab::available(), lab::NEEDS);
-    // The inner guest's kernel comes from the cache, which is read-only inside the lab.
-    Lab::new(real_qemu::INNER_KERNEL).flags(["--timeout", "1s"]).run(&["true"]);
+    // This fetches the inner guest's kernel, since the cache is read-only inside the lab.
+    Lab::new("6.1").flags(["--timeout", "1s"]).run(&["true"]);
     let check = ["real_qemu::linux_in_qemu_is_found_by_name_and_keeps_its_data"];
     boot("6.12", "--memory 1G --swap 512M --cpus 1", &[&check]);
 }

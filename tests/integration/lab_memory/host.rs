@@ -78,8 +78,11 @@ impl Vm {
         let name = unique("guest");
         let words = [wrapper, &[OVERBOOK, "load", "microvm", "--json", "--name", &name]].concat();
         let mut command = command_in(&[cgroup.dir()], words[0]);
-        command.args(&words[1..]).args(["--duty", "30%"]).args(flags.split(' '));
-        Self { guest: Guest::spawn(command), cgroup, target: format!("vm:{name}") }
+        command.args(&words[1..]).args(flags.split(' '));
+        let guest = Guest::spawn(command);
+        // It never rests, and the lab has one CPU.
+        cgroup.write("cpu.weight", 30);
+        Self { guest, cgroup, target: format!("vm:{name}") }
     }
 
     /// Filling RAM costs a fault for each page, so it shows how slow the emulator is just now. In

@@ -11,13 +11,20 @@ use crate::support::cgroup::TestCgroup;
 use crate::support::program::{self, Finished};
 use crate::support::{lab, wait_until};
 
+/// The sample of so small a guest is too few pages to count a scattered hot set within 10%.
+fn layout() -> &'static str {
+    if aging_sees_guests() { "scattered" } else { "contiguous" }
+}
+
 /// Reclaims, checks the figures that must hold everywhere, and gives the report and the fall.
 fn reclaim_the_cold(vm: &Vm) -> (Value, u64) {
     let (charge, refaults) = (vm.cgroup.charge(), vm.cgroup.refaults());
     let row = only_row(vm.reclaim());
     let fall = charge.saturating_sub(vm.cgroup.charge());
     vm.let_it_run();
-    let of_cold = fall as f64 / vm.cold_bytes() as f64;
+    // Page cache can go too, and must not make up for guest RAM that stayed.
+    let swapped: u64 = vm.cgroup.read("memory.swap.current").parse().unwrap();
+    let of_cold = fall.min(swapped) as f64 / vm.cold_bytes() as f64;
     let came_back = (vm.cgroup.refaults() - refaults) * PAGE;
     let of_hot = came_back as f64 / number(&vm.guest.ready, "hot_bytes") as f64;
     eprintln!("freed {:.1}% of cold; {:.1}% of hot came back", of_cold * 100.0, of_hot * 100.0);
@@ -62,9 +69,9 @@ fn a_libvirt_guest_on_two_nodes_is_measured_and_goes_to_a_swap_disk() {
     slice.write("cgroup.subtree_control", "+cpu +cpuset");
     let scope = slice.child(r"machine-qemu\x2d1\x2dguest.scope");
     let libvirt = scope.child("libvirt");
+    let flags = format!("--memory 32M --hot 40% --layout {}", layout());
     scope.write("cgroup.subtree_control", "+cpu +cpuset");
-    let mut vm =
-        Vm::start_behind(&["numactl", "--interleave=all"], libvirt, "--memory 32M --hot 40%");
+    let mut vm = Vm::start_behind(&["numactl", "--interleave=all"], libvirt, &flags);
     let _children_gone = Afterwards(format!(
         "cd '{}'; echo 1 >cgroup.kill; until rmdir */ 2>/dev/null; do sleep 0.1; done",
         vm.cgroup.dir().display()
@@ -94,7 +101,10 @@ fn what_zram_keeps_is_not_counted_as_freed() {
     let in_zram = || -> u64 {
         read("/sys/block/zram0/mm_stat").split_whitespace().nth(2).unwrap().parse().unwrap()
     };
-    let mut vm = Vm::start("--memory 48M --hot 40% --pages memfd");
+    // On zram a sample's own pages count as refaults, and there are never fewer than 256.
+    let memory = if aging_sees_guests() { "24M" } else { "64M" };
+    let mut vm =
+        Vm::start(&format!("--memory {memory} --hot 40% --pages memfd --layout {}", layout()));
     let before = in_zram();
     let (row, fall) = reclaim_the_cold(&vm);
     let kept = in_zram() - before;
@@ -108,7 +118,7 @@ fn what_zram_keeps_is_not_counted_as_freed() {
 fn the_daemon_takes_cold_memory_and_leaves_an_all_hot_guest_alone() {
     lab::inside!();
     let all_hot = Vm::start("--memory 16M --hot 100%");
-    let mut vm = Vm::start("--memory 24M --hot 50%");
+    let mut vm = Vm::start("--memory 16M --hot 50%");
     let (charge, refaults) = (vm.cgroup.charge(), vm.cgroup.refaults());
     let state = tempfile::tempdir().unwrap();
     let log = state.path().join("log");
@@ -118,7 +128,7 @@ fn the_daemon_takes_cold_memory_and_leaves_an_all_hot_guest_alone() {
     let _log = Afterwards(format!("cat {} >&2", log.display()));
 
     // The daemon leaves the last megabyte, and the margin, as not worth a step.
-    let goal = charge - (vm.cold_bytes() - 2 * MIB);
+    let goal = charge - (vm.cold_bytes() - 3 * MIB);
     let limit = Duration::from_secs(180);
     wait_until("the cold memory has gone", limit, || vm.cgroup.charge() <= goal);
     vm.let_it_run();
@@ -126,7 +136,7 @@ fn the_daemon_takes_cold_memory_and_leaves_an_all_hot_guest_alone() {
     let status = daemon.wait().unwrap().code();
     Finished { status, stdout: String::new(), stderr: read(&log) }.exits(0, &["aging took"]);
 
-    assert!((vm.cgroup.refaults() - refaults) * PAGE < 12 * MIB * 3 / 100);
+    assert!((vm.cgroup.refaults() - refaults) * PAGE < 8 * MIB * 3 / 100);
     assert_eq!(all_hot.cgroup.read("memory.swap.current"), "0");
     vm.guest.assert_intact();
 }

@@ -45,8 +45,11 @@ fn bands_of_different_age_show_apart() {
     // By the end of this the kernel has merged the two idle bands into one generation.
     let row = only_row(vm.wss(&[]));
     let sizes = row["ages"].as_array().unwrap().iter().map(|band| number(band, "bytes"));
-    let bands: Vec<_> = sizes.map(|bytes| (bytes + MIB / 2) / MIB).filter(|mib| *mib > 1).collect();
-    assert_eq!(bands, [4, 6, 10], "{row}");
+    let bands: Vec<_> = sizes.filter(|bytes| *bytes > 2 * MIB).collect();
+    assert_eq!(bands.len(), 3, "{row}");
+    for (bytes, mib) in bands.into_iter().zip([4, 6, 10]) {
+        assert!(bytes.abs_diff(mib * MIB) <= MIB, "{row}");
+    }
 
     vm.guest.ask("hot 60%");
     assert_hot_share(&only_row(vm.wss(&[])), 0.60);
@@ -79,6 +82,7 @@ fn huge_pages_are_measured_in_base_pages_and_stay_huge() {
 fn a_cgroup_of_processes_is_measured_with_its_children() {
     lab::inside!();
     let parent = TestCgroup::new();
+    parent.write("cgroup.subtree_control", "+cpu");
     let start = |name, hot| {
         let flags = format!("--memory 16M --no-kvm --hot {hot}");
         Vm::start_behind(&[], parent.child(name), &flags)

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
+use std::sync::OnceLock;
 
 use super::self_test::{self, Subject};
 use crate::linux::lru_gen::{self, Features};
@@ -88,7 +89,15 @@ pub fn check_interface(root: &Root) -> Result<(), Unusable> {
 
 /// Whether aging on this host sees `subject`'s accesses, and how that is known.
 pub fn check(subject: Subject) -> Result<Evidence, Unusable> {
+    static FOR_GUESTS: OnceLock<Result<Evidence, Unusable>> = OnceLock::new();
+    static FOR_PROCESSES: OnceLock<Result<Evidence, Unusable>> = OnceLock::new();
+    // An admin can change the interface at any time, but not what aging sees.
     check_interface(&Root::host())?;
+    let verdict = if subject == Subject::Guest { &FOR_GUESTS } else { &FOR_PROCESSES };
+    verdict.get_or_init(|| judge(subject)).clone()
+}
+
+fn judge(subject: Subject) -> Result<Evidence, Unusable> {
     let expected = expected_to_see(subject, Root::host().kernel_version(), std::env::consts::ARCH);
     let (sees, evidence) = match self_test::aging_sees(subject, expected) {
         Ok(sees) => (sees, Evidence::SelfTest),
