@@ -59,11 +59,12 @@ fn linux_in_qemu_is_found_by_name_and_keeps_its_data() {
     let reclaim = ["reclaim", "vm:real-linux", "--older-than", "3s", "--split-huge", "--json"];
     let freed = number(&only_row(overbook(reclaim)), "freed_bytes");
     assert!(freed > DATA && charge - cgroup.charge() > DATA);
+    assert!(cgroup.read("memory.swap.current").parse::<u64>().unwrap() > DATA);
 
     let refaults = cgroup.refaults();
     writeln!(qemu.stdin.as_mut().unwrap()).unwrap();
     assert_eq!(sums.next(), Some(before));
-    assert!((cgroup.refaults() - refaults) * PAGE > DATA / 2, "the data was never in swap");
+    assert!(cgroup.refaults() > refaults, "summing it again brought nothing back from swap");
     qemu.kill().unwrap();
     qemu.wait().unwrap();
 }

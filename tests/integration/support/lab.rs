@@ -82,8 +82,10 @@ impl Lab {
         let Finished { stdout, .. } = finished.succeeds();
         eprintln!("{stdout}");
         for check in checks {
-            assert!(stdout.contains(&format!("test {check} ... ok")), "{check} did not run");
+            assert!(stdout.contains(&format!("test {check} ... ")), "{check} did not run");
         }
+        // By the summary, since a check's children can write into the middle of its own line.
+        assert!(stdout.contains(&format!("test result: ok. {} passed", checks.len())));
         assert!(!stdout.contains("skipped: "), "a check was skipped");
     }
 }
