@@ -79,6 +79,10 @@ impl Lru {
         let before = self.memcg.charge()?;
         self.memcg.reclaim(bytes, slice)?;
         let freed = before - self.memcg.charge()?;
+        if freed == Bytes::ZERO {
+            // Spinning would only take CPU from the writeback that is being waited for.
+            std::thread::sleep(Duration::from_millis(2));
+        }
         let longer = self.v1_extra + Duration::from_micros(500);
         self.v1_extra = if freed == Bytes::ZERO { longer } else { Duration::ZERO };
         // Quick to shorten the slice and slow to lengthen it, since too much cannot be taken back.

@@ -229,14 +229,14 @@ fn swap_is_never_filled_past_its_reserve() {
 
 #[test]
 fn a_day_at_ease_writes_no_more_than_it_may() {
-    let mut host = SimulatedHost::new(16384, [Guest::new(1024, 100)]);
-    host.limits.daily_swap_writes = Amount::Size(mib(300));
+    let mut host = SimulatedHost::new(16384, [Guest::new(64, 1)]);
+    host.limits.daily_swap_writes = Amount::Size(mib(20));
     host.run(2 * MINUTE + 30);
-    assert_eq!((host.swapped(), host.guests[0].reason()), (300, Reason::DailyWrites));
+    assert_eq!((host.swapped(), host.guests[0].reason()), (20, Reason::DailyWrites));
     host.run(23 * 60 * MINUTE);
-    assert_eq!(host.swapped(), 300);
+    assert_eq!(host.swapped(), 20);
     host.run(3 * 60 * MINUTE);
-    assert_eq!(host.swapped(), 600);
+    assert_eq!(host.swapped(), 40);
 }
 
 #[test]
