@@ -16,6 +16,8 @@ use crate::units::Bytes;
 pub struct Counters {
     /// The memory that swap could take.
     pub held: Bytes,
+    /// The part of that which is not already on its way to swap.
+    pub mapped: Bytes,
     /// Its cgroup's charge, if it has one to itself.
     pub charge: Option<Bytes>,
     major_faults: u64,
@@ -42,6 +44,7 @@ pub fn counters(target: &Target, own: Option<&Memcg>) -> io::Result<Counters> {
         let stat = memcg.stat()?;
         return Ok(Counters {
             held: stat.swappable,
+            mapped: stat.anon.min(stat.swappable),
             charge: Some(memcg.charge()?),
             major_faults: stat.major_faults,
             anon_refaults: stat.anon_refaults,
@@ -53,7 +56,7 @@ pub fn counters(target: &Target, own: Option<&Memcg>) -> io::Result<Counters> {
         counters.held += resident(&process);
         counters.major_faults += process.stat().map_or(0, |stat| stat.major_faults);
     }
-    Ok(counters)
+    Ok(Counters { mapped: counters.held, ..counters })
 }
 
 /// A process's mapped anonymous and shared memory; none once it has exited.

@@ -73,7 +73,7 @@ impl Steward {
                 checked = Some(Instant::now());
             }
             let counters = self.counters()?;
-            let (left, unprotected) = (order.bytes - evicted, counters.held - floor);
+            let (left, unprotected) = (order.bytes - evicted, counters.mapped - floor);
             let stalled = self.strain().stalled - before.stalled;
             match () {
                 _ if left < CRUMB => break Ended::Done,
@@ -181,8 +181,8 @@ impl Steward {
                     order.careful = true;
                     order.refaults = limits.refault_allowance(hot, false);
                 }
-                // Refaults within the margin only mean that the cold memory has run out.
-                Ended::Refaults if order.careful => return Ok(Ended::Done),
+                // Within the margin these only mean that the cold memory has run out.
+                Ended::Refaults | Ended::Exhausted if order.careful => return Ok(Ended::Done),
                 ended => return Ok(ended),
             }
         }

@@ -57,7 +57,7 @@ fn single_runs_get_a_change_and_no_verdict() {
 #[test]
 fn unlike_figures_and_unclear_files_are_refused() {
     let timed = r#"{"results":[{"command":"x","times":[1]},{"command":"y","times":[2]}]}"#;
-    compare_texts("5 records/s\n", timed, &[]).exits(1, &["b (hyperfine) has no figure"]);
+    compare_texts("5 records/s\n", timed, &[]).exits(1, &["no figure in common"]);
     compare_texts("1\n", timed, &[]).exits(1, &["several sets", "b#2  y"]);
     compare_texts("1\n", "2\n3,5\n", &[]).exits(1, &["cannot read b: line 2", "no commas"]);
     compare_texts("", "1\n", &[]).exits(1, &["cannot read a: it holds no runs"]);

@@ -42,7 +42,9 @@ struct Vm {
 }
 
 pub fn available() -> Result<()> {
-    open().map(drop)
+    let answers = open()?.get_api_version() > 0;
+    anyhow::ensure!(answers, "/dev/kvm is not a KVM device\nAdd --no-kvm to use a plain process.");
+    Ok(())
 }
 
 fn open() -> Result<Kvm> {
