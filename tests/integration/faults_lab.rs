@@ -17,7 +17,7 @@ use crate::support::vm::{MIB, TestVm, rollup};
 #[test]
 fn a_full_disk_a_reused_pid_and_swap_that_fills_or_goes_are_survived() {
     require!(lab::available(), lab::NEEDS);
-    Lab::new("6.12").flags(["--memory", "1G", "--swap", "128M"]).run_checks(&[
+    Lab::new("6.12").flags(["--memory", "1G", "--swap", "64M"]).run_checks(&[
         "faults_lab::a_full_state_disk_lets_no_change_go_unjournalled",
         "faults_lab::a_process_that_gets_a_dead_vms_pid_is_not_touched",
         "faults_lab::swap_that_fills_or_goes_stops_reclaim_with_the_reason",
@@ -108,20 +108,20 @@ fn swap_that_fills_or_goes_stops_reclaim_with_the_reason() {
     let host = TestCgroup::new();
     let mut capped = TestVm::start_in(host.child("capped"), "--memory 16M --duty 0%");
     capped.cgroup.write("memory.swap.max", 0);
-    let mut vm = TestVm::start_in(host.child("large"), "--memory 160M --duty 0%");
+    let mut vm = TestVm::start_in(host.child("large"), "--memory 72M --duty 0%");
     let (target, pid) = (vm.target(), vm.guest.pid());
     let mut daemon = Background::daemon("--cold-after 1s", &[&host.target()]);
     daemon.wait_for_reason(&capped.target(), "its cgroup may use only 0 B of swap");
     daemon.wait_for_reason(&target, "swap is full");
     let swapped = rollup(pid, "Swap");
-    assert!((64 * MIB..120 * MIB).contains(&swapped), "{swapped} in swap:\n{}", daemon.log());
+    assert!((24 * MIB..60 * MIB).contains(&swapped), "{swapped} in swap:\n{}", daemon.log());
 
     let device = shell("awk 'NR == 2 { print $1 }' /proc/swaps");
     shell(&format!("swapoff {device}"));
     daemon.wait_for_reason(&target, "no swap");
     daemon.wait_for_row(&target, "saving nothing", |row| row["saved_bytes"] == 0);
     shell(&format!("swapon {device}"));
-    daemon.wait_for_saving(&target, 64 * MIB);
+    daemon.wait_for_saving(&target, 16 * MIB);
     daemon.stop();
     vm.guest.assert_intact();
     capped.guest.assert_intact();

@@ -105,7 +105,11 @@ impl Mglru {
 
     /// Ages once, so that whatever stays behind from now on is idle.
     fn open_window(&mut self) -> Result<()> {
-        obstacle::check_state(&self.target)?;
+        if self.plan.evicts {
+            obstacle::check_paging(&self.target)?;
+        } else {
+            obstacle::check_state(&self.target)?;
+        }
         self.inside = self.sample_huge_pages()?;
         self.age()?;
         self.gaps = gaps(self.plan, self.cost.div_f64(self.duty));
