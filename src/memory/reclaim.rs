@@ -172,6 +172,7 @@ impl Steward {
             self.stop.sleep(age)?;
             return Ok(if ended == Ended::Exhausted { Ended::Done } else { ended });
         }
+        let mut spare_budget = true;
         loop {
             let cold = self.reading().map_or(Bytes::ZERO, |now| now.takeable(age));
             order.bytes = if order.careful { cold } else { cold - reading.margin };
@@ -183,6 +184,8 @@ impl Steward {
                 }
                 // Within the margin these only mean that the cold memory has run out.
                 Ended::Refaults | Ended::Exhausted if order.careful => return Ok(Ended::Done),
+                // The order had half the budget. After a pause the hot pages are marked again.
+                Ended::Refaults if std::mem::take(&mut spare_budget) => self.stop.sleep(age)?,
                 ended => return Ok(ended),
             }
         }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rustix::process::Signal;
+
 use crate::support::background::Background;
 use crate::support::cgroup::TestCgroup;
 use crate::support::require;
@@ -16,7 +18,11 @@ fn guests_are_served_as_they_come_and_an_all_hot_one_loses_nothing() {
     let mut daemon = Background::start(["run", "--cold-after", "2s", &host.target()]);
     daemon.wait_for_log("nothing more is cold");
 
+    // Until it has filled its RAM even its hot set is idle, and would rightly be taken.
+    daemon.signal(Signal::STOP);
     let mut late = TestVm::start_in(host.child("late"), "--memory 512M --hot 20%");
+    late.lap();
+    daemon.signal(Signal::CONT);
     let goal = late.size() - late.cold() * 9 / 10;
     daemon.wait_until("its cold memory gone", |_| late.cgroup.charge() < goal);
     assert!(late.hot_refaulted() < 0.03);

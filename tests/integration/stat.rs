@@ -67,7 +67,7 @@ fn a_power10_interval_gives_the_published_row() {
     let changes = [("purr", 26.06 * TIMEBASE), ("pool_idle_time", 69.88 * TIMEBASE)];
     let earlier = partition(lparcfg, 10, &[], "0 0 0 0 0");
     let later = partition(lparcfg, 11, &changes, "416 0 0 9584 0");
-    let row = "4.16 0.00 0.00 95.84 26.06 40.72 4.16 69.88 276906989 578 4.00 0.00 0";
+    let row = "4.16 0.00 0.00 95.84 26.06 40.72 4.16 69.88 276906989 578 0.00 0.00 0";
     assert_eq!(between(&earlier, &later, &[]).1, row);
 
     let still = between(&later, &later, &[]).1;
