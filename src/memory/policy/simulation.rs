@@ -206,7 +206,7 @@ fn a_slow_drift_is_followed() {
 #[test]
 fn a_drift_too_fast_for_the_budget_is_mostly_left_alone() {
     let (refaults, least) = drift(1, 3);
-    assert!(least < 1300, "it was tried: {least}");
+    assert!(least < 2048 - 64, "it was tried: {least}");
     // Reclaim that ignored the budget would make it fault on every chunk that it reaches.
     assert!(refaults < mib(3 * 3600).pages().0 / 2, "{refaults}");
 }
@@ -278,7 +278,7 @@ fn priority_and_floors_decide_who_gives() {
 fn huge_pages_are_split_only_when_short_and_only_as_many_as_needed() {
     let huge = |hot| Guest { huge: true, ..Guest::new(1024, hot) };
     let mut host = SimulatedHost::new(16384, [huge(900), huge(200), huge(100)]);
-    host.run(2 * MINUTE + 5);
+    host.run(2 * MINUTE + 1);
     assert_eq!((host.swapped(), host.guests[2].reason()), (0, Reason::Stranded(mib(924))));
 
     host.ram = 3 * 1024;

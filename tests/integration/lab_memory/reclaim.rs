@@ -102,7 +102,8 @@ fn what_zram_keeps_is_not_counted_as_freed() {
         read("/sys/block/zram0/mm_stat").split_whitespace().nth(2).unwrap().parse().unwrap()
     };
     // On zram a sample's own pages count as refaults, and there are never fewer than 256.
-    let memory = if aging_sees_guests() { "24M" } else { "64M" };
+    // And the charge moves in steps of 256 KiB, which must stay well inside 5% of what is freed.
+    let memory = if aging_sees_guests() { "48M" } else { "64M" };
     let mut vm =
         Vm::start(&format!("--memory {memory} --hot 40% --pages memfd --layout {}", layout()));
     let before = in_zram();
