@@ -71,10 +71,16 @@ fn wss() {
 
 /// Times the fall of a guest's charge from 95% to 30%, under a daemon that finds itself short.
 fn reclaim() {
+    ["0%", "100%"].into_iter().for_each(reclaim_at);
+}
+
+/// A running vCPU has to be interrupted for each page that is unmapped, so its duty matters.
+fn reclaim_at(duty: &str) {
     let run = |_| {
         let host = TestCgroup::new();
         host.write(host.limit_file(), 4096 * MIB);
-        let vm = TestVm::start_in(host.child("vm"), "--memory 2G --hot 10%");
+        let vm =
+            TestVm::start_in(host.child("vm"), &format!("--memory 768M --hot 10% --duty {duty}"));
         let mut daemon =
             Background::start(["run", "--cold-after", "1s", "--keep-free", "4G", &vm.target()]);
         let (from, to) = (vm.size() * 95 / 100, vm.size() * 30 / 100);
@@ -83,6 +89,9 @@ fn reclaim() {
         daemon.wait_until("reclaim done", |_| vm.cgroup.charge() < to);
         ((from - to) / MIB) as f64 / began.elapsed().as_secs_f64()
     };
-    let rates: Vec<f64> = (0..ROUNDS).map(run).collect();
-    println!("reclaim when short: {:.0} MiB/s, the median of {rates:.0?}", median(rates.clone()));
+    let rates: Vec<f64> = (0..3).map(run).collect();
+    println!(
+        "reclaim when short, guest {duty} busy: {:.0} MiB/s, the median of {rates:.0?}",
+        median(rates.clone())
+    );
 }
