@@ -12,25 +12,17 @@ use std::process::{Child, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use rustix::process::Signal;
 use serde_json::Value;
 use statrs::distribution::{ContinuousCDF, StudentsT};
 use statrs::statistics::{Data, Median, Statistics};
 
 use support::background::Background;
 use support::cgroup::{TestCgroup, unique};
+use support::daemon::Killed;
 use support::guest::{Guest, command_in};
 use support::packing::{NEEDS, can_pack, mask, packed, thread_named};
 use support::program::{OVERBOOK, overbook};
-
-/// Killed on drop.
-struct Sleeper(Child);
-
-impl Drop for Sleeper {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
 
 fn search(cgroup: &TestCgroup, args: &str) -> Child {
     let mut command = command_in(&[cgroup.dir()], OVERBOOK);
@@ -42,73 +34,87 @@ fn outcome(search: Child) -> Value {
     serde_json::from_slice(&search.wait_with_output().unwrap().stdout).unwrap()
 }
 
-/// Each round runs both arms, in a random order. Gives the results without and with packing.
-fn interleaved(rounds: usize, mut run: impl FnMut(bool) -> Value) -> [Vec<Value>; 2] {
+/// Each round runs every arm, in a random order. The first arm is the one without packing.
+fn interleaved(arms: usize, rounds: usize, mut run: impl FnMut(usize) -> Value) -> Vec<Vec<Value>> {
     let mut random = fastrand::Rng::with_seed(1);
-    let mut arms = [Vec::new(), Vec::new()];
+    let (mut order, mut results) = (Vec::from_iter(0..arms), vec![Vec::new(); arms]);
     for _ in 0..rounds {
-        let first = random.bool();
-        for packing in [first, !first] {
-            arms[usize::from(packing)].push(run(packing));
-        }
+        random.shuffle(&mut order);
+        order.iter().for_each(|&arm| results[arm].push(run(arm)));
     }
-    arms
+    results
 }
 
 fn column(arm: &[Value], pointer: &str) -> Vec<f64> {
     arm.iter().map(|run| run.pointer(pointer).and_then(Value::as_f64).unwrap()).collect()
 }
 
-fn print_medians(arms: &[Vec<Value>; 2], title: &str, pointer: &str) {
-    let [without, with] = arms.each_ref().map(|arm| Data::new(column(arm, pointer)).median());
-    println!("  {title:<28} {without:>9.1} -> {with:>9.1}");
+fn print_row(title: &str, values: impl Iterator<Item = f64>) {
+    let values: String = values.map(|value| format!("{value:>12.2}")).collect();
+    println!("  {title:<28}{values}");
 }
 
-/// The mean change over the rounds, with its 95% interval.
-fn print_throughput(arms: &[Vec<Value>; 2]) {
+fn print_medians(arms: &[Vec<Value>], title: &str, pointer: &str) {
+    print_row(title, arms.iter().map(|arm| Data::new(column(arm, pointer)).median()));
+}
+
+/// Each packed arm's mean change over the rounds, with its 95% interval.
+fn print_throughput(arms: &[Vec<Value>]) {
     print_medians(arms, "records/s", "/records_per_second");
-    let [without, with] = arms.each_ref().map(|arm| column(arm, "/records_per_second"));
-    let changes: Vec<f64> = without.iter().zip(with).map(|(a, b)| 100.0 * (b / a - 1.0)).collect();
-    let rounds = changes.len() as f64;
-    let t = StudentsT::new(0.0, 1.0, rounds - 1.0).unwrap().inverse_cdf(0.975);
-    let (mean, margin) = ((&changes).mean(), t * (&changes).std_dev() / rounds.sqrt());
-    let (low, high) = (mean - margin, mean + margin);
-    println!("  throughput {mean:+.2}% ({low:+.2}% to {high:+.2}%), {rounds} rounds");
+    let without = column(&arms[0], "/records_per_second");
+    for with in arms[1..].iter().map(|arm| column(arm, "/records_per_second")) {
+        let changes: Vec<_> =
+            without.iter().zip(with).map(|(a, b)| 100.0 * (b / a - 1.0)).collect();
+        let rounds = changes.len() as f64;
+        let t = StudentsT::new(0.0, 1.0, rounds - 1.0).unwrap().inverse_cdf(0.975);
+        let (mean, margin) = ((&changes).mean(), t * (&changes).std_dev() / rounds.sqrt());
+        let (low, high) = (mean - margin, mean + margin);
+        println!("  throughput {mean:+.2}% ({low:+.2}% to {high:+.2}%), {rounds} rounds");
+    }
 }
 
 fn light() {
-    println!("light load: two threads, each 20% busy in bursts (medians, unpacked -> packed)");
-    let cgroups = [TestCgroup::new(), TestCgroup::new()];
+    println!("light load: two threads, each 20% busy in bursts (unpacked, packed, --slice 0)");
+    let cgroups = [(); 3].map(|()| TestCgroup::new());
     let burst = &outcome(search(&cgroups[0], "-t 1 -S 0.1 --duty 20%"))["burst_records"];
-    // Keeps the cgroup packed between runs, so that no run includes the packer's first look.
-    let resident = Sleeper(command_in(&[cgroups[1].dir()], "sleep").arg("1h").spawn().unwrap());
-    let mut packer = Background::packer(&[&cgroups[1].target()]);
-    packer.wait_for_mask(&[resident.0.id()], &packed());
-    let arms = interleaved(16, |packing| {
-        let args = format!("-t 2 -S 5 --duty 20% --burst {burst}");
-        let search = search(&cgroups[usize::from(packing)], &args);
-        let usage = overbook(["stat", "4.8", "1", "--json"]).succeeds().json();
+    // Keeps a cgroup packed between runs, so that no run includes the packer's first look.
+    let keep_packed = |cgroup: &TestCgroup, flags: &[&str]| {
+        let resident = Killed(command_in(&[cgroup.dir()], "sleep").arg("1h").spawn().unwrap());
+        let mut packer = Background::packer(&[flags, &[&cgroup.target()]].concat());
+        packer.wait_for_mask(&[resident.0.id()], &packed());
+        (packer, resident)
+    };
+    let _packers = [keep_packed(&cgroups[1], &[]), keep_packed(&cgroups[2], &["--slice", "0"])];
+    let arms = interleaved(3, 12, |arm| {
+        let search = search(&cgroups[arm], &format!("-t 2 -S 4 --duty 20% --burst {burst}"));
+        let usage = overbook(["stat", "3.8", "1", "--json"]).succeeds().json();
         let mut outcome = outcome(search);
         outcome["awake"] = usage["awake"].clone();
         outcome
     });
     print_throughput(&arms);
-    let [without, with] = arms.each_ref().map(|arm| column(arm, "/awake").mean());
-    println!("  {:<28} {without:>9.2} -> {with:>9.2}", "big cores awake, mean");
+    print_row("big cores awake, mean", arms.iter().map(|arm| column(arm, "/awake").mean()));
     print_medians(&arms, "wake-up latency p50, us", "/wakeup_latency_us/p50");
     print_medians(&arms, "wake-up latency p99, us", "/wakeup_latency_us/p99");
     print_medians(&arms, "burst done p50, us", "/burst_latency_us/p50");
     print_medians(&arms, "burst done p99, us", "/burst_latency_us/p99");
 }
 
+/// The machine's speed drifts by far more than 1% in a few seconds, so the turns are short. A
+/// packer that has seen the full load is stopped and continued, which spares its first look.
 fn full() {
-    println!("full load: a busy thread for each CPU (medians, unpacked -> packed)");
+    println!("full load: a busy thread for each CPU (unpacked, packed)");
     let cgroup = TestCgroup::new();
-    let arms = interleaved(16, |packing| {
-        let search = search(&cgroup, "-S 5");
-        let _packer = packing.then(|| Background::packer(&[&cgroup.target()]));
+    let load = Killed(search(&cgroup, "-S 1h"));
+    let mut packer = Background::packer(&[&cgroup.target()]);
+    packer.wait_for_log("need every core");
+    drop(load);
+    let arms = interleaved(2, 200, |arm| {
+        let search = search(&cgroup, "-S 0.25");
+        packer.signal([Signal::STOP, Signal::CONT][arm]);
         outcome(search)
     });
+    packer.signal(Signal::CONT);
     print_throughput(&arms);
 }
 

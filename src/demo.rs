@@ -120,13 +120,16 @@ impl Demo {
         step("timing each again".into());
         let speeds_after = speeds(&mut players, stop)?;
 
+        // All before any is checked: reading one guest back from swap reads its neighbours ahead.
+        let charges_after = players.iter().map(charge).collect::<Result<Vec<_>, _>>()?;
+
         step("checking every page, which reads them all back".into());
         let mut results = Vec::new();
         for (index, reclaimed) in reclaimed.into_iter().enumerate() {
             let (player, target) = (&mut players[index], &targets[index]);
             let (reclaimed, tracker) =
                 reclaimed.with_context(|| format!("cannot reclaim from {target}"))?;
-            let (after_bytes, verified) = (charge(player)?, player.guest.verify()?);
+            let verified = player.guest.verify()?;
             results.push(GuestResult {
                 name: guest_name(CAST[index].0),
                 pages: player.pages,
@@ -135,7 +138,7 @@ impl Demo {
                 hot_bytes: reclaimed.reading.younger_than(WINDOW),
                 margin_bytes: reclaimed.reading.margin,
                 before_bytes: charges_before[index],
-                after_bytes,
+                after_bytes: charges_after[index],
                 freed_bytes: reclaimed.freed,
                 hops_per_second_before: speeds_before[index],
                 hops_per_second_after: speeds_after[index],

@@ -164,6 +164,17 @@ impl FromStr for Bytes {
     }
 }
 
+/// A size of memory, where a small bare number is surely a slip.
+pub fn parse_memory(text: &str) -> Result<Bytes, BadQuantity> {
+    let (size, bare) = (text.parse()?, text.trim().ends_with(|c: char| c.is_ascii_digit()));
+    if bare && size > Bytes::ZERO && size < Bytes::mib(1) {
+        let fix =
+            "that would be bytes; add a unit, as in \"512M\", or \"10%\" where a share will do";
+        return Err(BadQuantity::new(text, "size", fix));
+    }
+    Ok(size)
+}
+
 /// Digits with at most one point: no sign, exponent, `inf` or `nan`.
 fn plain_number(text: &str) -> Option<f64> {
     let text = text.trim();
@@ -225,7 +236,7 @@ impl FromStr for Amount {
         if text.contains('%') {
             parse_share(text).map(Self::Share)
         } else {
-            text.parse().map(Self::Size)
+            parse_memory(text).map(Self::Size)
         }
     }
 }
@@ -235,7 +246,7 @@ impl fmt::Display for Amount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Size(Bytes(bytes)) if bytes % (1 << 20) == 0 => write!(f, "{}M", bytes >> 20),
-            Self::Size(Bytes(bytes)) => write!(f, "{bytes}"),
+            Self::Size(Bytes(bytes)) => write!(f, "{bytes}B"),
             Self::Share(share) => write!(f, "{}%", (share * 1e10).round() / 1e8),
         }
     }

@@ -8,6 +8,8 @@ use serde_json::{Map, Value, json};
 
 use super::output;
 use crate::daemon::config::{Care, Config, DEFAULT_CONFIG, Rule, Settings};
+use crate::linux::meminfo::MemInfo;
+use crate::linux::root::Root;
 use crate::target::{Finder, Target};
 use crate::units::{Amount, show_duration};
 
@@ -27,6 +29,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let settings = Settings::new(&Config::default(), Config::read(&args.config)?);
+    settings.check_against(MemInfo::read(&Root::host())?.total)?;
     if args.quiet {
         return Ok(ExitCode::SUCCESS);
     }
@@ -77,7 +80,8 @@ fn host_keys(settings: &Settings) -> Map<String, Value> {
         ("dry-run", json!(settings.dry_run)),
         ("keep-free", json!(settings.host.keep_free.to_string())),
         ("daily-swap-writes", json!(settings.host.daily_swap_writes.to_string())),
-        ("fill", json!(settings.fill)),
+        ("fill", json!(settings.packing.fill)),
+        ("slice", json!(show_duration(settings.packing.slice))),
         ("listen", json!(settings.listen)),
         ("status-group", json!(settings.status_group.as_ref().map(|group| &group.name))),
     ])

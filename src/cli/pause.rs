@@ -64,7 +64,10 @@ impl Which {
         let daemon = Remote { state_dir: &self.state.state_dir };
         let mut before = daemon.status()?;
         let errors = status::narrow(&mut before, &self.specs);
-        let named = before.targets.into_iter().map(|it| it.target).filter(|_| !self.all);
+        let changes = |it: &TargetStatus| !length.is_zero() || it.paused_seconds.is_some();
+        let outcome_for = |it| if changes(it) { outcome } else { "was not paused" };
+        let lines = before.targets.iter().map(|it| format!("{}: {}", it.target, outcome_for(it)));
+        let named = before.targets.iter().map(|it| it.target.clone()).filter(|_| !self.all);
         let named: Vec<String> = named.collect();
         let mut targets = Vec::new();
         if self.all || !named.is_empty() {
@@ -77,7 +80,7 @@ impl Which {
         } else if self.all {
             output::line(format!("every target: {outcome}"))?;
         } else {
-            named.iter().try_for_each(|target| output::line(format!("{target}: {outcome}")))?;
+            lines.into_iter().try_for_each(output::line)?;
         }
         Ok(output::fail_each(&errors))
     }

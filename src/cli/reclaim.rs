@@ -9,13 +9,13 @@ use serde::Serialize;
 use super::options::{parse_window, require_root};
 use super::progress::Spinner;
 use super::table::{Align, Table};
-use super::targets::{self, NamedTargets};
+use super::targets::{self, Consent, NamedTargets};
 use crate::linux::process::Pid;
 use crate::linux::signals::{Interrupted, Stop};
 use crate::memory::reclaim::Ended;
 use crate::memory::steward::Steward;
 use crate::memory::track::{Plan, TrackerKind};
-use crate::target::{Name, Selection, Target};
+use crate::target::{Name, Target};
 use crate::units::{Bytes, show_duration};
 
 #[derive(clap::Args)]
@@ -35,9 +35,8 @@ pub struct Args {
     #[arg(long, ignore_case = true)]
     tracker: Option<TrackerKind>,
 
-    /// Also take Firecracker VMs that are not named; their diff snapshots can miss swapped pages
-    #[arg(long)]
-    firecracker: bool,
+    #[command(flatten)]
+    consent: Consent,
 
     /// Print JSON
     #[arg(long)]
@@ -65,8 +64,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let stop = Stop::on_signals()?;
     let plan =
         Plan { window: args.older_than, evicts: true, continuous: false, tracker: args.tracker };
-    let selection = Selection { specs: args.targets.specs, firecracker: args.firecracker };
-    let found = targets::find_to_page(selection)?;
+    let found = targets::find_to_page(args.consent.select(args.targets.specs))?;
     let waiting = format!("watching for {}, then reclaiming", show_duration(args.older_than));
     let spinner = Spinner::start(waiting);
     let served = found.each("reclaim from", |target| {

@@ -11,7 +11,7 @@ use super::options::{StateDir, parse_window, require_root};
 use super::output::Usage;
 use super::targets::AnyTargets;
 use crate::cpu::topology::Fill;
-use crate::daemon::config::{self, Config, HostKeys, TargetKeys, parse_listen};
+use crate::daemon::config::{self, Config, HostKeys, TargetKeys, parse_listen, parse_slice};
 use crate::daemon::{self, Invocation};
 use crate::memory::track::TrackerKind;
 use crate::units::Amount;
@@ -49,6 +49,11 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = super::topology::parse_fill)]
     fill: Option<Fill>,
 
+    /// How long a packed thread may run before its neighbour gets a turn; 0 for the kernel's own
+    /// few milliseconds [default: 20ms]
+    #[arg(long, value_name = "DURATION", value_parser = parse_slice)]
+    slice: Option<Duration>,
+
     /// Leave memory alone
     #[arg(long)]
     no_reclaim: bool,
@@ -71,6 +76,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         dry_run: args.dry_run.then_some(true),
         keep_free: args.keep_free,
         fill: args.fill,
+        slice: args.slice,
         listen: args.listen,
         ..HostKeys::default()
     };
@@ -83,8 +89,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     let state_dir = args.state.state_dir;
     let config = args.config.or_else(|| config::of_host(&state_dir));
-    if args.fill.is_some() && !args.pack && config.is_none() {
-        return Err(Usage("--fill says how to pack, and packing is off\nAdd --pack.".into()).into());
+    let styled = args.fill.map(|_| "--fill").or(args.slice.map(|_| "--slice"));
+    if let Some(flag) = styled.filter(|_| !args.pack && config.is_none()) {
+        return Err(
+            Usage(format!("{flag} says how to pack, and packing is off\nAdd --pack.")).into()
+        );
     }
     daemon::run(Invocation {
         flags: Config { host, every, rules: Vec::new() },

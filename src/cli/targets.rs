@@ -21,14 +21,26 @@ pub struct AnyTargets {
     #[arg(value_name = "TARGET", value_parser = target_parser())]
     specs: Vec<Spec>,
 
+    #[command(flatten)]
+    consent: Consent,
+}
+
+impl AnyTargets {
+    pub fn selection(self) -> Selection {
+        self.consent.select(self.specs)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Consent {
     /// Also take Firecracker VMs that are not named; their diff snapshots can miss swapped pages
     #[arg(long)]
     firecracker: bool,
 }
 
-impl AnyTargets {
-    pub fn selection(self) -> Selection {
-        Selection { specs: self.specs, firecracker: self.firecracker }
+impl Consent {
+    pub fn select(self, specs: Vec<Spec>) -> Selection {
+        Selection { specs, firecracker: self.firecracker }
     }
 }
 

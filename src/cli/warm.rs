@@ -16,7 +16,7 @@ use crate::linux::signals::Stop;
 use crate::memory::policy::HostLimits;
 use crate::memory::warm::{Request, warm};
 use crate::target::{Name, Selection, Target};
-use crate::units::{Amount, Bytes};
+use crate::units::{Amount, Bytes, parse_memory};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,7 +31,7 @@ pub struct Args {
     keep_free: Option<Amount>,
 
     /// Bring back no more than this from each target
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     at_most: Option<Bytes>,
 
     /// Print JSON

@@ -185,11 +185,11 @@ fn rough_footprint(target: &Target, last: Option<Footprint>) -> Footprint {
         ["RssAnon", "RssShmem", "VmSwap"].map(|key| Bytes::kib(field(&status, key).unwrap_or(0)));
     let Some(last) = last else {
         let resident = private + shared;
-        return Footprint { size: resident + swapped, resident, swapped, huge: Bytes::ZERO };
+        return Footprint { size: resident + swapped, resident, swapped, ..Footprint::default() };
     };
     // VmSwap leaves shared memory out.
     let still_out = (swapped + (last.resident + last.swapped - shared - private)).min(last.swapped);
-    let still_out = if shared > Bytes::ZERO { still_out } else { still_out.min(swapped) };
+    let still_out = if last.shared { still_out } else { still_out.min(swapped) };
     Footprint { resident: last.resident + (last.swapped - still_out), swapped: still_out, ..last }
 }
 

@@ -96,7 +96,9 @@ const TARGET: &[Metric<TargetStatus>] = &[
     ("size_bytes", "Guest RAM, touched or not.", |t| size(t.memory.size_bytes)),
     ("resident_bytes", "What is in the host's RAM.", |t| size(t.memory.resident_bytes)),
     ("swapped_bytes", "What is in swap.", |t| size(t.memory.swapped_bytes)),
-    ("huge_bytes", "What is resident in huge pages.", |t| size(t.memory.huge_bytes)),
+    ("huge_bytes", "What is resident in huge pages.", |t| {
+        size(t.memory.huge_bytes).filter(|_| t.measured)
+    }),
     ("hot_bytes", "Resident, and used within cold-after.", |t| {
         size(t.memory.hot_bytes).filter(|_| t.measured && !t.provisional)
     }),

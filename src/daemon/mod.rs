@@ -37,8 +37,10 @@ use self::socket::StatusSocket;
 pub use self::socket::{NoDaemon, Remote};
 use self::status::Status;
 use self::systemd::Systemd;
-use crate::cpu::topology::Fill;
+use crate::cpu::pack::Style;
 use crate::linux::journal::Journal;
+use crate::linux::meminfo::MemInfo;
+use crate::linux::root::Root;
 use crate::linux::signals::Stop;
 
 /// What the command line says. A reload does not change it.
@@ -61,8 +63,8 @@ struct Daemon {
     stop: Stop,
     systemd: Systemd,
     config_error: Option<String>,
-    /// The fill that the packer runs with, and whether as a dry run.
-    packing: Option<(Fill, bool)>,
+    /// How the packer runs, and whether as a dry run.
+    packing: Option<(Style, bool)>,
     // The rest is dropped in this order.
     metrics: Option<Metrics>,
     socket: StatusSocket,
@@ -149,12 +151,13 @@ impl Daemon {
 
     /// All that can fail comes first, so that a failure leaves the old settings running.
     fn apply(&mut self, settings: Settings) -> Result<()> {
+        settings.check_against(MemInfo::read(&Root::host())?.total)?;
         if !settings.dry_run && self.journal.is_none() {
             self.journal = Some(Journal::open(&self.invocation.state_dir)?);
         }
-        let packing = settings.may_pack().then_some((settings.fill, settings.dry_run));
-        let start = |(fill, dry_run): (Fill, bool)| {
-            Packing::start(fill, self.journal.clone().filter(|_| !dry_run), &self.stop)
+        let packing = settings.may_pack().then_some((settings.packing, settings.dry_run));
+        let start = |(style, dry_run): (Style, bool)| {
+            Packing::start(style, self.journal.clone().filter(|_| !dry_run), &self.stop)
         };
         let packer = packing.filter(|_| packing != self.packing).map(start).transpose()?;
         if let Err(error) = self.open_to(&settings) {

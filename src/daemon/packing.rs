@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::cpu::pack::{Homes, Packer, TICK, Verdict};
-use crate::cpu::topology::Fill;
+use crate::cpu::pack::{Homes, Packer, Style, TICK, Verdict};
 use crate::linux::journal::Journal;
 use crate::linux::numa::{self, Placement};
 use crate::linux::root::Root;
@@ -52,8 +51,8 @@ pub struct Packing {
 impl Packing {
     /// Without a journal this is a dry run. After `stop` the masks are put back at once, however
     /// long the rest of the daemon takes to end.
-    pub fn start(fill: Fill, journal: Option<Journal>, stop: &Stop) -> Result<Self> {
-        let packer = Packer::new(fill, journal)?;
+    pub fn start(style: Style, journal: Option<Journal>, stop: &Stop) -> Result<Self> {
+        let packer = Packer::new(style, journal)?;
         let shared = Shared::default();
         let named = |name: &str| thread::Builder::new().name(name.into());
         let (for_packer, for_locator, stop) = (shared.clone(), shared.clone(), stop.clone());

@@ -134,7 +134,7 @@ impl Job {
             steward: Steward::new(&self.target, self.plan, &self.stop)?,
             seen: Observation { evicted, ..Observation::default() },
             not_before: None,
-            pretended: Bytes::ZERO,
+            pretended: Pretended::default(),
         };
         let mut action = Some(Action::Measure);
         while !self.stop.requested() {
@@ -162,15 +162,15 @@ impl Job {
                 shift.seen.pools = Pool::of(&self.target)?;
                 shift.seen.protected = shift.steward.protected();
                 (shift.seen.phase, shift.seen.exhausted) = (Phase::Measuring, false);
-                (shift.not_before, shift.pretended) = (None, Bytes::ZERO);
+                (shift.not_before, shift.pretended) = (None, Pretended::default());
             }
             Action::Reclaim(order) if self.plan.evicts => shift.reclaim(order)?,
-            Action::Reclaim(order) => shift.pretended += order.bytes,
+            Action::Reclaim(order) => shift.pretended.taken += order.bytes,
             Action::SplitHuge if self.plan.evicts => {
                 shift.steward.split_huge()?;
                 self.act(shift, Action::Measure)?;
             }
-            Action::SplitHuge => shift.pretended = Bytes::MAX,
+            Action::SplitHuge => shift.pretended.split = true,
             Action::Collapse => shift.steward.collapse_hot(),
         }
         Ok(())
@@ -180,10 +180,10 @@ impl Job {
         let (steward, seen) = (&shift.steward, &mut shift.seen);
         let reading = steward.reading();
         seen.reading = reading.as_ref().map(|reading| match shift.pretended {
-            Bytes::MAX => {
+            Pretended { split: true, .. } => {
                 Reading { stranded: Bytes::ZERO, ..reading.clone() }.after_evicting(Bytes::MAX)
             }
-            pretended => reading.after_evicting(pretended),
+            Pretended { taken, .. } => reading.after_evicting(taken),
         });
         (seen.strain, seen.has_split) = (steward.strain(), steward.has_split());
         seen.relief = if self.plan.evicts { steward.relief() } else { Bytes::ZERO };
@@ -209,8 +209,14 @@ struct Shift {
     seen: Observation,
     /// When the tracker will be able to evict.
     not_before: Option<Instant>,
-    /// What a dry run would have taken in this window; `MAX` once it would have split.
-    pretended: Bytes,
+    pretended: Pretended,
+}
+
+/// What a dry run would have done in this window.
+#[derive(Clone, Copy, Default)]
+struct Pretended {
+    taken: Bytes,
+    split: bool,
 }
 
 impl Shift {

@@ -25,6 +25,7 @@ pub mod root;
 pub mod schedstat;
 pub mod scratch;
 pub mod signals;
+pub mod slice;
 pub mod swap;
 pub mod uevent;
 pub mod undo;

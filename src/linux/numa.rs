@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
+use super::cpus::CpuSet;
 use super::process::Process;
 use super::root::{Root, field};
 use crate::units::Bytes;
@@ -66,12 +67,9 @@ impl Placement {
     }
 }
 
+/// Nodes are listed as CPUs are.
 fn node_list(text: &str) -> BTreeSet<u32> {
-    let range = |item: &str| {
-        let (first, last) = item.split_once('-').unwrap_or((item, item));
-        Some(u32::from(first.parse::<u16>().ok()?)..=u32::from(last.parse::<u16>().ok()?))
-    };
-    text.trim().split(',').filter_map(range).flatten().collect()
+    text.parse::<CpuSet>().unwrap_or_default().iter().map(|node| node.0).collect()
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::process::Process;
+use super::slice::Slice;
 use super::{affinity, cgroup, cpuset, root, swap};
 
 /// Part of the journal's format: variants and fields may be added, never changed.
@@ -33,6 +34,7 @@ pub enum Change {
     },
     Affinity(affinity::Narrowed),
     Cpuset(cpuset::Narrowed),
+    Slice(Slice),
 }
 
 impl Change {
@@ -50,6 +52,7 @@ impl Change {
             Self::Directory { path } => fs::remove_dir_all(path),
             Self::Affinity(narrowed) => narrowed.undo(),
             Self::Cpuset(narrowed) => narrowed.undo(),
+            Self::Slice(slice) => slice.undo(),
         };
         match undone {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -69,6 +72,7 @@ impl fmt::Display for Change {
             Self::Directory { path } => write!(f, "directory {}", path.display()),
             Self::Affinity(narrowed) => write!(f, "CPU affinity of {}", narrowed.family),
             Self::Cpuset(narrowed) => write!(f, "cpuset of {}", narrowed.dir.display()),
+            Self::Slice(_) => f.write_str("scheduler slice of the packed threads"),
         }
     }
 }

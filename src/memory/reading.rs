@@ -22,6 +22,8 @@ pub struct Footprint {
     pub swapped: Bytes,
     /// The part of `resident` that is in huge pages.
     pub huge: Bytes,
+    /// Whether any of it is shared memory, such as a memfd.
+    pub shared: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -53,6 +53,7 @@ fn survey_space(
         })?;
     }
     if !shared.is_empty() {
+        footprint.shared = true;
         footprint.swapped += maps::smaps_total(&space.process, "Swap", &shared)?;
     }
     Ok(())

@@ -9,7 +9,7 @@ use crate::support::background::Background;
 use crate::support::cgroup::{TestCgroup, unique};
 use crate::support::guest::{Guest, has_kvm};
 use crate::support::packing::{
-    NEEDS, TestCpuset, can_pack, mask, packed, pin, thread_named, threads,
+    NEEDS, TestCpuset, can_pack, mask, packed, pin, slice, thread_named, threads,
 };
 use crate::support::program::{Finished, overbook};
 use crate::support::puppet::Puppet;
@@ -109,8 +109,32 @@ impl Scene {
             let pin = self.pins.iter().find(|(pinned, _)| *pinned == tid);
             let expected = pin.map_or_else(everything, |(_, cpus)| cpus.clone());
             assert_eq!(mask(tid), expected, "thread {tid}\n{}", self.packer.log());
+            assert_eq!(slice(tid), slice(std::process::id()), "thread {tid}");
         }
     }
+}
+
+#[test]
+fn only_packed_threads_get_the_longer_slice() {
+    require!(can_pack(), NEEDS);
+    let Some(usual) = slice(std::process::id()) else {
+        return eprintln!("skipped: this kernel has no slices for single threads");
+    };
+    let mut scene = Scene::packed();
+    let (packed_thread, about_20_ms) = (scene.puppet.pid(), 19_900_000..=20_000_000);
+    let is_long = |tid| about_20_ms.contains(&slice(tid).unwrap());
+    scene.packer.wait_until("a long slice", |_| is_long(packed_thread));
+    scene.go_on();
+    let others: Vec<u32> = scene.pins.iter().map(|(tid, _)| *tid).chain(scene.children).collect();
+    scene.packer.wait_until("the others' slices as they were", |_| {
+        others.iter().all(|tid| slice(*tid) == Some(usual))
+    });
+    scene.packer.stop();
+
+    let mut packer = Background::packer(&["--slice", "0", &scene.puppet.target()]);
+    packer.wait_for_mask(&[packed_thread], &packed());
+    sleep(Duration::from_millis(200));
+    assert_eq!(slice(packed_thread), Some(usual));
 }
 
 #[test]

@@ -22,7 +22,7 @@ use crate::daemon::config::{self, Config, Settings};
 use crate::daemon::status::Status;
 use crate::daemon::{Engine, NoDaemon, Remote};
 use crate::linux::signals::Stop;
-use crate::target::Selection;
+use crate::target::{Finder, Selection};
 
 /// The longest that a signal, or a round of `top`'s own engine, waits.
 const TICK: Duration = Duration::from_millis(250);
@@ -79,6 +79,10 @@ impl<'a> Source<'a> {
             }
             Err(error) if !error.is::<NoDaemon>() => return Err(error),
             Err(_) => require_root("top").context("no daemon is running")?,
+        }
+        // Here, since the screen would hide the warning until the end.
+        if let Some((_, unknown)) = Finder::new(selection.clone()).find()?.missing.pop() {
+            return Err(unknown);
         }
         // Measuring pages a little out, so what the host's config excludes stays excluded.
         let file = config::of_host(daemon.state_dir).map(|path| Config::read(&path)).transpose()?;

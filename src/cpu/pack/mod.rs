@@ -4,6 +4,7 @@ mod cpuset;
 mod meter;
 mod tenant;
 mod threads;
+mod turns;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
@@ -13,6 +14,8 @@ use anyhow::{Result, ensure};
 
 use self::tenant::{CHECK_EVERY, Tenant};
 use self::threads::Group;
+pub use self::turns::DEFAULT_SLICE;
+use self::turns::LongSlice;
 use super::policy::{self, Load, Placement, Policy};
 use super::topology::{Fill, Topology};
 use crate::linux::cpus::CpuSet;
@@ -28,6 +31,14 @@ const NAMES_IN_A_LOG_LINE: usize = 3;
 
 /// The NUMA nodes that hold a target's memory, each with its share.
 pub type Homes = Vec<(u32, f64)>;
+
+/// How tightly to pack.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Style {
+    pub fill: Fill,
+    /// How long a packed thread may run before its neighbour; zero leaves that to the kernel.
+    pub slice: Duration,
+}
 
 /// What a target has been given, and why.
 #[derive(Clone, Debug, PartialEq)]
@@ -73,6 +84,7 @@ struct Seat {
 pub struct Packer {
     policy: Policy,
     fill: Fill,
+    slice: Option<LongSlice>,
     /// `None` in a dry run.
     journal: Option<Journal>,
     seats: HashMap<TargetId, Seat>,
@@ -81,14 +93,15 @@ pub struct Packer {
 
 impl Packer {
     /// Without a journal it decides and reports, but changes nothing.
-    pub fn new(fill: Fill, journal: Option<Journal>) -> Result<Self> {
+    pub fn new(Style { fill, slice }: Style, journal: Option<Journal>) -> Result<Self> {
         ensure!(
             schedstat::available(),
             "cannot pack: this kernel does not say how long threads wait to run\n\
              Use one built with CONFIG_SCHED_INFO, and boot it without nodelayacct."
         );
         let policy = Policy::new(Topology::read(&Root::host())?, fill);
-        Ok(Self { policy, fill, journal, seats: HashMap::new(), last_tick: Duration::ZERO })
+        let slice = LongSlice::new(slice);
+        Ok(Self { policy, fill, slice, journal, seats: HashMap::new(), last_tick: Duration::ZERO })
     }
 
     /// A target that is no longer listed gets its CPUs back.
@@ -148,7 +161,7 @@ impl Packer {
             if seat.tenant.is_none() || !known {
                 continue;
             }
-            match seat.act(&placements, journal) {
+            match seat.act(&placements, journal, self.slice.as_mut()) {
                 Ok(verdict) => {
                     if is_news(&seat.verdict, &verdict) {
                         let said = (verdict.cpus.clone(), verdict.reason.to_string());
@@ -223,7 +236,12 @@ impl Seat {
         })
     }
 
-    fn act(&mut self, placements: &[Placement], journal: Option<&Journal>) -> Result<Verdict> {
+    fn act(
+        &mut self,
+        placements: &[Placement],
+        journal: Option<&Journal>,
+        slice: Option<&mut LongSlice>,
+    ) -> Result<Verdict> {
         let mut cpus = CpuSet::default();
         let mut reason = if self.groups.is_empty() { Reason::NoThreads } else { Reason::Pinned };
         for (group, placement) in self.groups.iter().zip(placements) {
@@ -236,6 +254,9 @@ impl Seat {
             }
             cpus |= &placement.cpus;
             reason = Reason::Policy(placement.reason);
+        }
+        if let (Some(tenant), Some(journal), Some(slice)) = (&mut self.tenant, journal, slice) {
+            tenant.set_turns(journal, slice)?;
         }
         Ok(Verdict { cpus, reason })
     }

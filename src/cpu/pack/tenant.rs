@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::cpuset::Cpuset;
 use super::threads::{Group, Roster};
+use super::turns::{LongSlice, Turns};
 use crate::cpu::policy::Demand;
 use crate::linux::affinity::Family;
 use crate::linux::cpus::CpuSet;
@@ -23,6 +24,7 @@ pub struct Tenant {
     kind: Kind,
     roster: Roster,
     cpuset: Option<Cpuset>,
+    turns: Turns,
     next_check: Duration,
     next_vcpu_search: Duration,
 }
@@ -40,6 +42,7 @@ impl Tenant {
             kind: target.kind.clone(),
             roster: Roster::new(family),
             cpuset: None,
+            turns: Turns::default(),
             next_check: Duration::ZERO,
             next_vcpu_search: Duration::ZERO,
         }
@@ -123,6 +126,12 @@ impl Tenant {
                 self.cpuset.as_mut().map_or(Ok(()), |cpuset| cpuset.place(journal, cpus))
             }
         }
+    }
+
+    /// Gives the long slice to the threads that are packed, and to no others.
+    pub fn set_turns(&mut self, journal: &Journal, slice: &mut LongSlice) -> Result<()> {
+        let narrow_cpuset = self.cpuset.as_ref().is_some_and(|it| it.given() != it.allowed());
+        self.turns.follow(slice, journal, self.roster.packed(narrow_cpuset))
     }
 
     /// A last look before the drop, so that a thread pinned a moment ago keeps its pin.

@@ -142,6 +142,14 @@ impl Roster {
         self.record.is_none()
     }
 
+    /// Each thread, and whether it is held narrow: by its own mask, or by a `narrow_cpuset`.
+    pub fn packed(&self, narrow_cpuset: bool) -> impl Iterator<Item = (Pid, bool)> + Clone {
+        self.threads.iter().map(move |(&tid, thread)| {
+            let narrow = narrow_cpuset || matches!(thread.hold, Hold::Ours(_));
+            (tid, narrow && thread.meter.is_some())
+        })
+    }
+
     pub fn measure(&mut self, elapsed: Duration) -> Vec<Group> {
         let mut groups: Vec<Group> = Vec::new();
         self.threads.retain(|_, thread| {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::value::{self, Pattern, amount, list, parse_listen, switch, text};
+use super::value::{self, Pattern, amount, list, parse_listen, parse_slice, switch, text};
 use super::{Config, HostKeys, Rule, TargetKeys};
 use crate::linux::group::Group;
 use crate::memory::track::SHORTEST_WINDOW;
@@ -37,6 +37,7 @@ const HOST_KEYS: &[Key<HostKeys>] = &[
         let fill = text(value)?.trim().parse().ok();
         set(&mut keys.fill, fill.context("write a whole number of threads, 1 or more")?)
     }),
+    ("slice", |keys, value| set(&mut keys.slice, parse_slice(&text(value)?)?)),
     ("listen", |keys, value| set(&mut keys.listen, parse_listen(&text(value)?)?)),
     ("status-group", |keys, value| set(&mut keys.status_group, Group::named(text(value)?.trim())?)),
 ];

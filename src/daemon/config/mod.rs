@@ -7,9 +7,10 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-pub use self::value::{Pattern, parse_listen};
+pub use self::value::{Pattern, parse_listen, parse_slice};
+use crate::cpu::pack::{DEFAULT_SLICE, Style};
 use crate::cpu::topology::Fill;
 use crate::linux::group::Group;
 use crate::linux::journal::DEFAULT_STATE_DIR;
@@ -38,6 +39,7 @@ pub struct HostKeys {
     pub keep_free: Option<Amount>,
     pub daily_swap_writes: Option<Amount>,
     pub fill: Option<Fill>,
+    pub slice: Option<Duration>,
     pub listen: Option<SocketAddr>,
     pub status_group: Option<Group>,
 }
@@ -78,7 +80,7 @@ pub struct Settings {
     pub selection: Selection,
     pub dry_run: bool,
     pub host: HostLimits,
-    pub fill: Fill,
+    pub packing: Style,
     pub listen: Option<SocketAddr>,
     pub status_group: Option<Group>,
     pub rules: Vec<Rule>,
@@ -140,7 +142,10 @@ impl Settings {
                 keep_free: flag.keep_free.or(host.keep_free).unwrap_or(usual.keep_free),
                 daily_swap_writes: host.daily_swap_writes.unwrap_or(usual.daily_swap_writes),
             },
-            fill: flag.fill.or(host.fill).unwrap_or(Fill::MIN),
+            packing: Style {
+                fill: flag.fill.or(host.fill).unwrap_or(Fill::MIN),
+                slice: flag.slice.or(host.slice).unwrap_or(DEFAULT_SLICE),
+            },
             listen: flag.listen.or(host.listen),
             status_group: host.status_group,
             rules: file.rules,
@@ -148,6 +153,17 @@ impl Settings {
             every: TargetKeys { pack: flags.every.pack.or(file.every.pack), ..file.every },
             flags: TargetKeys { pack: None, ..flags.every },
         }
+    }
+
+    /// Fails if no host with this much RAM could meet them.
+    pub fn check_against(&self, ram: Bytes) -> Result<()> {
+        let keep_free = self.host.keep_free;
+        ensure!(
+            keep_free.of(ram) < ram,
+            "keep-free is {keep_free} and this host has {ram}, so it would always be short\n\
+             Give a smaller size, or a share such as 10%."
+        );
+        Ok(())
     }
 
     pub fn care(&self, target: &Target) -> Care {

@@ -2,16 +2,18 @@
 
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use regex_lite::Regex;
 use toml::de::DeValue;
 
+use crate::linux::slice;
 use crate::memory::track::TrackerKind;
 use crate::target::Spec;
 use crate::text::printable;
-use crate::units::{Amount, Bytes};
+use crate::units::{Amount, parse_duration, show_duration};
 
 /// A name in which `*` stands for any text and `?` for one character.
 #[derive(Clone, Debug)]
@@ -86,12 +88,7 @@ pub fn switch(value: &DeValue) -> Result<bool> {
 }
 
 pub fn amount(value: &DeValue) -> Result<Amount> {
-    let text = text(value)?;
-    let amount = text.parse()?;
-    let bare = text.trim().ends_with(|c: char| c.is_ascii_digit());
-    let tiny = matches!(amount, Amount::Size(size) if size > Bytes::ZERO && size < Bytes::mib(1));
-    ensure!(!(bare && tiny), "that is a number of bytes; write \"{text}M\" or \"{text}%\"");
-    Ok(amount)
+    Ok(text(value)?.parse()?)
 }
 
 pub fn tracker(value: &DeValue) -> Result<Option<TrackerKind>> {
@@ -109,6 +106,17 @@ pub fn target(text: &str) -> Result<Spec> {
         Spec::Pid(_) => bail!("a pid will be another process's one day; use vm: or cgroup:"),
         spec => Ok(spec),
     }
+}
+
+pub fn parse_slice(text: &str) -> Result<Duration> {
+    let length = parse_duration(text)?;
+    ensure!(
+        length.is_zero() || (slice::SHORTEST..=slice::LONGEST).contains(&length),
+        "write {} to {}, or 0 for the kernel's own",
+        show_duration(slice::SHORTEST),
+        show_duration(slice::LONGEST)
+    );
+    Ok(length)
 }
 
 #[cfg(test)]

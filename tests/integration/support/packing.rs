@@ -29,6 +29,12 @@ pub fn mask(tid: u32) -> Vec<u32> {
     (0..1024).filter(|cpu| set.is_set(*cpu as usize)).collect()
 }
 
+/// In nanoseconds; `None` on a kernel that does not show it.
+pub fn slice(tid: u32) -> Option<u64> {
+    let sched = fs::read_to_string(format!("/proc/{tid}/sched")).ok()?;
+    sched.lines().find(|line| line.starts_with("se.slice"))?.rsplit(' ').next()?.parse().ok()
+}
+
 /// Pins one thread as an admin would.
 pub fn pin(tid: u32, cpus: &[u32]) {
     let mut set = rustix::thread::CpuSet::new();

@@ -27,6 +27,10 @@ const TO_MEASURE: Effort = Effort { pages: 2048, sparseness: 8, least_pages: 256
 /// Sparse, so that the sample's own faults stay small beside the refault budget.
 const TO_RECLAIM: Effort = Effort { sparseness: 64, ..TO_MEASURE };
 const TO_WATCH: Effort = Effort { pages: 1024, sparseness: 64, least_pages: 128, huge_pages: 64 };
+/// After a window with nothing to take, it is enough to notice when that changes.
+const TO_CHECK: Effort = Effort { pages: 128, huge_pages: 8, ..TO_WATCH };
+/// Of the resident size: no more than this is as good as nothing to take.
+const NEXT_TO_NOTHING: f64 = 0.02;
 
 /// Huge pages in use that a continuous sample keeps split, to see how much of each is hot.
 const KEPT_SPLIT: usize = 4;
@@ -47,6 +51,9 @@ pub struct Sample {
     /// Nothing was asked for after the last priming, as when the target is at its floor.
     primed_in_vain: bool,
     evicted: bool,
+    /// The age of the last look in this window, and what could have been taken then.
+    last_look: Option<(Duration, Bytes)>,
+    found_nothing: bool,
     split: HugePages,
     faults: u64,
 }
@@ -75,6 +82,8 @@ impl Sample {
             lru: None,
             primed_in_vain: false,
             evicted: false,
+            last_look: None,
+            found_nothing: false,
             split: HugePages::default(),
             faults: 0,
         })
@@ -86,9 +95,14 @@ impl Sample {
     }
 
     /// Primes early in the window, so that its wait mostly overlaps the sample's; but only if
-    /// something looks cold, since priming costs a pass over every page.
+    /// something will still be idle at its end, since priming costs a pass over every page. A
+    /// guest that takes a while to go round its memory looks cold at first too, but less each time.
     fn prime_if_promising(&mut self, reading: &Reading, age: Duration) -> Result<()> {
-        let promising = !self.primed_in_vain && reading.takeable(age) > reading.margin.scale(2.0);
+        let idle = reading.takeable(age);
+        let Some((then, idle_then)) = self.last_look.replace((age, idle)) else { return Ok(()) };
+        let spans_left = (self.plan.window - age).div_duration_f64(age - then);
+        let at_the_end = idle - (idle_then - idle).scale(spans_left);
+        let promising = !self.primed_in_vain && at_the_end > reading.margin.scale(2.0);
         if let Some(lru) = self.lru.as_mut().filter(|lru| promising && !lru.is_primed()) {
             self.primed_in_vain = true;
             lru.prime()?;
@@ -108,6 +122,7 @@ impl Tracker for Sample {
         let memcg = self.uses_lru.then(|| obstacle::reclaimable_memcg(&self.target));
         self.lru = memcg.transpose()?.map(Lru::new);
         let effort = match self.plan {
+            Plan { continuous: true, .. } if self.found_nothing => TO_CHECK,
             Plan { continuous: true, .. } => TO_WATCH,
             Plan { evicts: true, .. } => TO_RECLAIM,
             _ => TO_MEASURE,
@@ -120,7 +135,7 @@ impl Tracker for Sample {
         );
         self.looks = [1, 2, 4, 8].map(|part| self.plan.window / part).into();
         self.looks.extend((self.plan.window / 16 >= FIRST_LOOK).then_some(FIRST_LOOK));
-        self.looks_taken = 0;
+        (self.looks_taken, self.last_look) = (0, None);
         Ok(self.looks.last().copied().unwrap_or_default())
     }
 
@@ -142,6 +157,8 @@ impl Tracker for Sample {
         if age >= self.plan.window / 8 && !self.looks.is_empty() {
             self.prime_if_promising(&reading, age)?;
         }
+        self.found_nothing = self.looks.is_empty()
+            && reading.takeable(age) <= reading.footprint.resident.scale(NEXT_TO_NOTHING);
         let again_in = due.map(|due| due.saturating_duration_since(std::time::Instant::now()));
         Ok(Progress { reading: Some(reading), again_in })
     }
