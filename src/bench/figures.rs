@@ -5,6 +5,7 @@ use super::record::{Better, Figure};
 
 pub const SECONDS: &str = "seconds";
 pub const HOPS: &str = "hops_per_second";
+pub const OF_TWINS: &str = "twin_speed_percent";
 pub const GUESTS_FIT: &str = "guests_fit";
 pub const SLOWEST: &str = "slowest_guest_percent";
 pub const HUGE_SPEED: &str = "huge_page_speed_percent";
@@ -26,10 +27,11 @@ pub const OVERBOOK_CPU_PER_GIB: &str = "overbook_cpu_percent_per_gib";
 type Row = (&'static str, &'static str, &'static str, Option<Better>);
 
 /// Shown wherever a run has them.
-const ALWAYS: [Row; 16] = [
+const ALWAYS: [Row; 17] = [
     (HOPS, "speed", "hops/s", Some(Higher)),
+    (OF_TWINS, "speed against twins", "%", Some(Higher)),
     (GUESTS_FIT, "guests that fit", "", Some(Higher)),
-    (SLOWEST, "slowest guest at the end", "% of reference", Some(Higher)),
+    (SLOWEST, "slowest guest at the end", "% of its twin", Some(Higher)),
     (HUGE_SPEED, "speed kept", "% of huge-page speed", Some(Higher)),
     (FILL, "a new guest's fill rate", "MiB/s", Some(Higher)),
     (DEATHS, "guests that died", "", Some(Lower)),

@@ -82,6 +82,12 @@ impl HugePages {
         Ok(())
     }
 
+    pub fn collapse(self) {
+        for (process, starts) in self.0.into_values() {
+            collapse(&process, &Vec::from_iter(starts));
+        }
+    }
+
     /// Collapses, and forgets, each of which at least the share `present` is in memory.
     pub fn mend(&mut self, present: f64, stop: &Stop) {
         self.0.retain(|_, (process, starts)| {

@@ -18,6 +18,9 @@ use crate::linux::signals::Stop;
 use crate::target::Target;
 use crate::units::{Bytes, Pages};
 
+/// Less is no growth worth measuring afresh for, however small the target.
+const GROWTH: Bytes = Bytes::mib(16);
+
 /// What a target has been through since it was first watched.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Strain {
@@ -42,6 +45,8 @@ pub struct Steward {
     evicted_since_begin: Bytes,
     /// Split on purpose, to free their cold parts.
     split: HugePages,
+    /// Whether splitting was asked for, and those that proved hot have yet to be collapsed.
+    splitting: bool,
     /// Huge when eviction began, and meant to stay so if they are in use.
     whole: Option<HugePages>,
 }
@@ -65,6 +70,7 @@ impl Steward {
             swapped_at_begin: Bytes::ZERO,
             evicted_since_begin: Bytes::ZERO,
             split: HugePages::default(),
+            splitting: false,
             whole: None,
         })
     }
@@ -103,6 +109,11 @@ impl Steward {
     pub fn look(&mut self) -> Result<()> {
         self.next_look = None;
         obstacle::check_state(&self.target)?;
+        // As when a VM boots. A window that began before says little about what is there now.
+        let grown = self.held_at_begin.scale(1.5) + self.swapped_at_begin + GROWTH;
+        if self.plan.continuous && self.counters()?.held > grown {
+            return self.begin();
+        }
         let progress = self.tracker.advance()?;
         self.reading = progress.reading.or(self.reading.take());
         self.next_look = progress.again_in.map(|delay| Instant::now() + delay);
@@ -115,7 +126,7 @@ impl Steward {
         self.tracker.rest();
         let mut broken = self.tracker.take_split();
         broken.absorb(self.whole.take().unwrap_or_default());
-        broken.mend(IN_USE, &Stop::default());
+        broken.mend(if self.splitting { MOSTLY_HOT } else { IN_USE }, &Stop::default());
         self.split.absorb(broken);
     }
 
@@ -220,9 +231,10 @@ impl Steward {
         obstacle::check_state(&self.target)?;
         self.rest();
         self.reading = None;
-        if self.tracker.splits_for_itself() {
+        if self.tracker.expect_split() {
             return Ok(());
         }
+        self.splitting = true;
         let huge = HugePages::of(&self.target)?;
         let split = huge.split(&self.stop);
         self.split.absorb(huge);
@@ -237,6 +249,7 @@ impl Steward {
     pub fn collapse_hot(&mut self) {
         self.rest();
         self.split.mend(MOSTLY_HOT, &self.stop);
+        self.splitting = false;
     }
 }
 

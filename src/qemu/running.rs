@@ -120,6 +120,13 @@ impl Running {
                 let waited = self.finished.get_or_insert_with(Instant::now).elapsed();
                 Ok((waited > LONGEST_SHUTDOWN).then_some(status))
             }
+            // That is what QEMU on x86 says of any file that lacks a kernel's header.
+            (None, Some(_)) if tail(&self.logs.qemu_errors).contains("kernel too old") => {
+                Err(anyhow!(
+                    "the file given as the kernel is no kernel image\n\
+                 Give a bzImage or vmlinuz, a build tree, or a Debian version such as 6.12."
+                ))
+            }
             (None, Some(qemu)) if !qemu.success() => {
                 Err(self.failure(&format!("QEMU failed ({qemu})")))
             }

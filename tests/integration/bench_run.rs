@@ -168,7 +168,7 @@ fn ebizzy_has_the_stat_columns() {
 }
 
 #[test]
-fn density_measures_guests_against_their_reference() {
+fn density_measures_guests_against_their_twins() {
     require!(is_root() && has_kvm(), NEEDS_KVM);
     // On a busy machine any guest may look slow, so none ends the run here.
     for run in tiny("density --case thp --set stop_below=0%", "KVM microVMs", "fill_mib_per_second")
@@ -181,7 +181,7 @@ fn density_measures_guests_against_their_reference() {
 #[test]
 fn aging_watches_without_reclaiming() {
     require!(is_root() && has_kvm(), NEEDS_KVM);
-    let runs = tiny("aging", "KVM microVMs", "hops_per_second");
+    let runs = tiny("aging", "KVM microVMs", "twin_speed_percent");
     assert_eq!(value(of_arm(&runs, "unwatched"), "overbook_cpu_seconds"), 0.0);
     assert!(runs.len() == 4 && runs.iter().all(|run| value(run, "memory_mib") > 48.0), "{runs:?}");
 }

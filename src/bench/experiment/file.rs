@@ -69,6 +69,7 @@ tables! {
         pub pages: Option<Setting>,
         pub duty: Option<Setting>,
         pub write: Option<Setting>,
+    pub twins: Option<Setting>,
         pub warm_up: Option<Setting>,
         pub duration: Option<Setting>,
         pub arrive_every: Option<Setting>,

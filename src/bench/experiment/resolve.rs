@@ -152,6 +152,7 @@ impl Resolver<'_> {
             guest,
             warm_up: scope.get(&chase.warm_up, parse_duration)?.unwrap_or_default(),
             duration,
+            twins: every.is_some() || scope.get(&chase.twins, str::parse)?.unwrap_or(false),
             arrivals: every.map(|every| Arrivals { every, keep_speed, stop_below }),
         })
     }

@@ -62,6 +62,8 @@ pub struct Chase {
     pub warm_up: Duration,
     /// How long speed is measured: once, or after each arrival.
     pub duration: Duration,
+    /// Whether speed is measured against twins. With arrivals it always is.
+    pub twins: bool,
     pub arrivals: Option<Arrivals>,
 }
 
@@ -69,7 +71,7 @@ pub struct Chase {
 #[derive(Clone, Copy)]
 pub struct Arrivals {
     pub every: Duration,
-    /// The share of its reference speed that every guest must keep for them to fit.
+    /// The share of its twin's speed that every guest must keep for them to fit.
     pub keep_speed: f64,
     /// The run ends once a guest is below this share.
     pub stop_below: f64,

@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::pinning::{cpus_for, on_cpus};
 use super::stage::{Stage, guest_name};
+use super::twins::{Twins, ratio};
 use crate::bench::experiment::trial::Chase;
 use crate::bench::figures;
 use crate::linux::signals::Interrupted;
@@ -92,6 +94,7 @@ impl Fleet {
     /// Lets the guests run for `time`, and gives each one's speed over it.
     pub fn watch(&mut self, stage: &mut Stage, time: Duration) -> Result<Vec<f64>> {
         let (first, end) = (self.read(stage)?, Instant::now() + time);
+        self.0.iter_mut().zip(&first).for_each(|(member, first)| member.last = *first);
         while let Some(left) = end.checked_duration_since(Instant::now()) {
             // Equal steps: a sliver at the end would read as a wild speed.
             stage
@@ -108,12 +111,15 @@ impl Fleet {
         Ok(self.0.iter().zip(&first).map(|(member, first)| member.last.since(first)).collect())
     }
 
+    pub fn set_duty(&mut self, stage: &mut Stage, duty: f64) -> Result<()> {
+        let patience = 5 * COLLAPSE_TIME;
+        (0..self.0.len()).try_for_each(|at| self.ask(stage, at, patience, |it| it.set_duty(duty)))
+    }
+
     /// One guest at a time, each making room for the next as it goes.
     pub fn verify(mut self, stage: &mut Stage) -> Result<()> {
         stage.wind_down()?;
-        for at in 0..self.0.len() {
-            self.ask(stage, at, Duration::MAX, |guest| guest.set_duty(0.0))?;
-        }
+        self.set_duty(stage, 0.0)?;
         while let Some(at) = self.0.len().checked_sub(1) {
             let found = self.ask(stage, at, Duration::MAX, Guest::verify)?;
             let (guest, bad) = (at + 1, found.bad_pages);
@@ -146,7 +152,12 @@ impl Member {
 pub fn run(stage: &mut Stage, chase: &Chase) -> Result<()> {
     let count = stage.trial.guests as usize;
     let mut fleet = Fleet::default();
-    (0..count).try_for_each(|_| fleet.start(stage, chase))?;
+    let start_twins = || Twins::start(chase, chase.guest.pages, count, stage.session.stop);
+    let twins = chase.twins.then(start_twins).transpose()?;
+    (0..count).try_for_each(|at| match twins {
+        Some(_) => on_cpus(cpus_for(chase, at)?, || fleet.start(stage, chase)),
+        None => fleet.start(stage, chase),
+    })?;
     for at in 0..count {
         fleet.wait_ready(stage, at, Duration::MAX)?;
     }
@@ -154,16 +165,25 @@ pub fn run(stage: &mut Stage, chase: &Chase) -> Result<()> {
         fleet.watch(stage, chase.warm_up)?;
     }
     stage.begin_measuring()?;
-    let speeds = fleet.watch(stage, chase.duration)?;
+    let began = Instant::now();
+    let speed = match twins {
+        None => fleet.watch(stage, chase.duration)?.iter().sum(),
+        Some(mut twins) => {
+            let pairs = twins.race(stage, &mut fleet, chase.duration)?;
+            stage.record(figures::OF_TWINS, 100.0 * ratio(&pairs));
+            pairs.iter().map(|pair| pair.own).sum()
+        }
+    };
+    let measured = began.elapsed();
     stage.end_measuring()?;
-    stage.record(figures::HOPS, speeds.iter().sum());
+    stage.record(figures::HOPS, speed);
 
     // Under a limit the kernel frees memory too, and it is no longer the arm's doing.
     if stage.trial.host_memory.is_none() {
         let filled = chase.guest.filled().scale(count as f64);
         let freed = stage.peak_memory().max(filled) - stage.memcg().charge()?;
-        let used = (0..count)
-            .map(|at| fleet.ask(stage, at, Duration::MAX, |guest| guest.used(chase.duration)));
+        let used =
+            (0..count).map(|at| fleet.ask(stage, at, Duration::MAX, |guest| guest.used(measured)));
         let cold = filled - used.sum::<Result<Bytes>>()?;
         if cold > Bytes::ZERO {
             stage.record(figures::COLD_FREED, 100.0 * freed.share_of(cold));

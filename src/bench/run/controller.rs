@@ -61,6 +61,13 @@ impl Running {
         }
     }
 
+    /// Stops the daemon for the moment, or lets it go on. Senpai's rule takes next to no CPU.
+    pub fn hold(&self, held: bool) -> Result<()> {
+        let Self::Overbook(daemon) = self else { return Ok(()) };
+        let signal = if held { Signal::STOP } else { Signal::CONT };
+        Ok(kill_process(Pid::from_child(&daemon.child), signal)?)
+    }
+
     pub fn cpu_time(&self) -> Option<Duration> {
         let Self::Overbook(daemon) = self else { return None };
         let stat = Root::host().read(format!("/proc/{}/stat", daemon.child.id())).ok()?;
@@ -72,6 +79,7 @@ impl Running {
 
     pub fn stop(mut self) -> Result<()> {
         self.check()?;
+        self.hold(false)?;
         match self {
             Self::Overbook(daemon) => daemon.stop(),
             Self::Senpai(_) => Ok(()),

@@ -6,6 +6,7 @@ mod chase;
 mod controller;
 mod monitor;
 mod output;
+mod pinning;
 pub mod preflight;
 mod progress;
 mod qemu;
@@ -15,6 +16,7 @@ mod senpai;
 mod shell;
 mod stage;
 mod steps;
+mod twins;
 
 use std::path::Path;
 use std::time::{Instant, SystemTime};
@@ -27,7 +29,6 @@ use super::record::{Results, Run, Setup};
 use super::store::{self, Entry, Store};
 use crate::linux::journal::Journal;
 use crate::linux::signals::Stop;
-use arrivals::References;
 use progress::Progress;
 use qemu::Kernels;
 use stage::Stage;
@@ -87,34 +88,25 @@ pub fn run(plan: &Plan, options: &Options, stop: &Stop) -> Result<Results> {
     store.append(&Entry::Experiment(setup))?;
     store.append(&Entry::Host(capture::host(programs)))?;
     let mut progress = Progress::new(&pending, &earlier.runs);
-    for of_round in pending.chunk_by(|a, b| a.round == b.round) {
-        // Measured anew each round, so that they drift with the machine as the arms do.
-        let mut references = References::default();
-        for slot in of_round {
-            progress.starting(slot);
-            let run = Run {
-                round: slot.round,
-                kernel: release.clone(),
-                ..session.once(slot.trial, &mut references)?
-            };
-            store.append(&Entry::Run(run.clone()))?;
-            progress.finished(&run, &plan.figures);
-        }
+    for slot in &pending {
+        progress.starting(slot);
+        let run = Run { round: slot.round, kernel: release.clone(), ..session.once(slot.trial)? };
+        store.append(&Entry::Run(run.clone()))?;
+        progress.finished(&run, &plan.figures);
     }
     store::read(options.output)
 }
 
 impl Session<'_> {
     /// What goes wrong with a guest is a failed run. An error here ends the whole experiment.
-    fn once(&self, trial: &Trial, references: &mut References) -> Result<Run> {
-        references.prepare(self, trial)?;
+    fn once(&self, trial: &Trial) -> Result<Run> {
         let _teardown = shell::set_up(trial, &self.plan.dir, self.state_dir, self.stop)?;
         let (started, began) = (SystemTime::now(), Instant::now());
         let mut stage = Stage::new(self, trial)?;
         let outcome = match &trial.work {
             Work::Script(script) => script::run(&mut stage, script),
             Work::Chase(chase) => match chase.arrivals {
-                Some(arrivals) => arrivals::run(&mut stage, chase, arrivals, references),
+                Some(arrivals) => arrivals::run(&mut stage, chase, arrivals),
                 None => chase::run(&mut stage, chase),
             },
         };

@@ -86,8 +86,9 @@ fn check_trial(trial: &Trial, memory: &MemInfo) -> Result<()> {
                 "transparent huge pages are off\n\
                  echo madvise > /sys/kernel/mm/transparent_hugepage/enabled"
             );
-            // The reference speeds are measured with no limit.
-            resident = chase.arrivals.and(trial.demand()).or(resident);
+            // Twins are outside the limit.
+            let twins = trial.demand().filter(|_| chase.twins).unwrap_or_default();
+            resident = resident.map(|guests| guests + twins);
         }
         Work::Script(script) => script.qemu.iter().try_for_each(qemu::check)?,
     }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::arrivals::on_cpus;
+use super::pinning::on_cpus;
 use super::script::whole_text;
 use super::stage::{Stage, guest_name};
 use crate::bench::experiment::Need;

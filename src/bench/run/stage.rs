@@ -68,6 +68,10 @@ impl<'a> Stage<'a> {
         self.controller.as_mut().map_or(Ok(()), Running::check)
     }
 
+    pub fn hold_controller(&self, held: bool) -> Result<()> {
+        self.controller.as_ref().map_or(Ok(()), |controller| controller.hold(held))
+    }
+
     pub fn record(&mut self, figure: &str, value: f64) {
         self.run.values.insert(figure.into(), value);
     }

@@ -102,14 +102,17 @@ fn chasing(chase: &Chase) -> [String; 2] {
         ),
         Some(arrivals) => format!(
             "# One arrives every {}, each pinned to the next CPU. Speeds are measured\n\
-             # for {duration} before the next. Guests fit while each keeps {}% of the speed\n\
-             # that it has in 4 KiB pages, with as many neighbours and ample memory.\n\
+             # for {duration} before the next. Guests fit while they keep {}% of the speed\n\
+             # of their twins, which are in 4 KiB pages.\n\
              # The run ends at the first guest below {}%.",
             show_duration(arrivals.every),
             (arrivals.keep_speed * 100.0).round(),
             (arrivals.stop_below * 100.0).round(),
         ),
     };
+    let twins = "\n# Each is measured in short turns with a twin on the same CPU, which has\n\
+                 # ample memory and no controller.";
+    let timing = timing + if chase.twins { twins } else { "" };
     [prompted("HOST", &folded(&command_line(&command))), timing + "\n# Every page is then checked."]
 }
 

@@ -93,9 +93,9 @@ pub trait Tracker: Send {
     /// Ends the window early if need be, and puts back what it disturbed.
     fn rest(&mut self) {}
 
-    /// Asks the tracker to split, in the next window, just the huge pages that are mostly cold.
-    /// False if it cannot tell which those are.
-    fn splits_for_itself(&mut self) -> bool {
+    /// Huge pages are to be split. True if the tracker will see to that in the next window, and
+    /// split just those that are mostly cold; false if it cannot tell which those are.
+    fn expect_split(&mut self) -> bool {
         false
     }
 

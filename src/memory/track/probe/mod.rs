@@ -272,7 +272,8 @@ impl Tracker for Probe {
         }
     }
 
-    fn splits_for_itself(&mut self) -> bool {
+    fn expect_split(&mut self) -> bool {
+        self.sample.expect_split();
         self.may_split_next = true;
         true
     }

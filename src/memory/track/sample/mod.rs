@@ -15,6 +15,7 @@ use fastrand::Rng;
 use self::draw::Effort;
 use self::window::Window;
 use super::{Eviction, Plan, Progress, Tracker, TrackerKind};
+use crate::memory::gauge;
 use crate::memory::heat::Picks;
 use crate::memory::huge::HugePages;
 use crate::memory::lru::Lru;
@@ -31,6 +32,7 @@ const TO_WATCH: Effort = Effort { pages: 1024, sparseness: 64, least_pages: 128,
 const TO_CHECK: Effort = Effort { pages: 128, huge_pages: 8, ..TO_WATCH };
 /// Of the resident size: no more than this is as good as nothing to take.
 const NEXT_TO_NOTHING: f64 = 0.02;
+const SAME_SIZE: f64 = 1.1;
 
 /// Huge pages in use that a continuous sample keeps split, to see how much of each is hot.
 const KEPT_SPLIT: usize = 4;
@@ -53,7 +55,8 @@ pub struct Sample {
     evicted: bool,
     /// The age of the last look in this window, and what could have been taken then.
     last_look: Option<(Duration, Bytes)>,
-    found_nothing: bool,
+    /// The resident size at which the last window found nothing to take.
+    settled_at: Option<Bytes>,
     split: HugePages,
     faults: u64,
 }
@@ -83,7 +86,7 @@ impl Sample {
             primed_in_vain: false,
             evicted: false,
             last_look: None,
-            found_nothing: false,
+            settled_at: None,
             split: HugePages::default(),
             faults: 0,
         })
@@ -92,6 +95,10 @@ impl Sample {
     /// The other tracker has evicted, so cold huge pages are not to be put back.
     pub fn note_eviction(&mut self) {
         self.evicted = true;
+    }
+
+    fn resident(&self) -> Result<Bytes> {
+        Ok(self.target.processes()?.iter().map(|process| gauge::resident(process)).sum())
     }
 
     /// Primes early in the window, so that its wait mostly overlaps the sample's; but only if
@@ -121,8 +128,10 @@ impl Tracker for Sample {
         obstacle::check_paging(&self.target)?;
         let memcg = self.uses_lru.then(|| obstacle::reclaimable_memcg(&self.target));
         self.lru = memcg.transpose()?.map(Lru::new);
+        let resident = self.resident()?;
+        let settled = self.settled_at.take().is_some_and(|then| resident <= then.scale(SAME_SIZE));
         let effort = match self.plan {
-            Plan { continuous: true, .. } if self.found_nothing => TO_CHECK,
+            Plan { continuous: true, .. } if settled => TO_CHECK,
             Plan { continuous: true, .. } => TO_WATCH,
             Plan { evicts: true, .. } => TO_RECLAIM,
             _ => TO_MEASURE,
@@ -157,8 +166,10 @@ impl Tracker for Sample {
         if age >= self.plan.window / 8 && !self.looks.is_empty() {
             self.prime_if_promising(&reading, age)?;
         }
-        self.found_nothing = self.looks.is_empty()
-            && reading.takeable(age) <= reading.footprint.resident.scale(NEXT_TO_NOTHING);
+        let resident = reading.footprint.resident;
+        if self.looks.is_empty() && reading.takeable(age) <= resident.scale(NEXT_TO_NOTHING) {
+            self.settled_at = Some(self.resident()?);
+        }
         let again_in = due.map(|due| due.saturating_duration_since(std::time::Instant::now()));
         Ok(Progress { reading: Some(reading), again_in })
     }
@@ -190,6 +201,11 @@ impl Tracker for Sample {
         } else {
             self.faults += window.put_back();
         }
+    }
+
+    fn expect_split(&mut self) -> bool {
+        (self.settled_at, self.primed_in_vain) = (None, false);
+        false
     }
 
     fn picks(&self) -> Option<Picks> {

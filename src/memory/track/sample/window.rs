@@ -11,7 +11,7 @@ use crate::linux::advise::{Advice, advise, fault_in};
 use crate::linux::pagemap::{PageState, Pagemap};
 use crate::linux::process::{Exited, Process};
 use crate::memory::heat::{Pick, Picks};
-use crate::memory::huge::{HugePages, collapse, huge_page_at};
+use crate::memory::huge::{HugePages, huge_page_at};
 use crate::memory::reading::{Footprint, Reading};
 use crate::target::Target;
 use crate::units::{Bytes, page_size};
@@ -160,15 +160,13 @@ impl Window {
         };
         let mut in_use: Vec<&mut Watched> = self.watched.iter_mut().filter(in_use).collect();
         rng.shuffle(&mut in_use);
-        for watched in in_use.into_iter().skip(spared) {
-            self.faults += heal(watched);
-        }
+        self.faults += heal(in_use.into_iter().skip(spared));
     }
 
     /// Heals every huge page that any access was seen in.
     pub fn heal_touched(&mut self) {
         let touched = self.watched.iter_mut().filter(|w| w.is_split() && !w.is_quiet());
-        self.faults += touched.map(heal).sum::<u64>();
+        self.faults += heal(touched);
     }
 
     /// Notes what is idle now as idle for `age`, and sums up the window so far.
@@ -237,24 +235,28 @@ impl Window {
             let base = group.iter().filter(|watched| watched.cluster.huge_page.is_none());
             let out: Vec<u64> = base.flat_map(|watched| watched.cluster.pages.clone()).collect();
             faults += out.len() as u64;
-            faults += group.iter_mut().filter(|w| w.is_split()).map(heal).sum::<u64>();
+            faults += heal(group.iter_mut().filter(|w| w.is_split()));
             fault_in(process, out)
         });
         faults
     }
 }
 
-/// Returns how many pages that brought back.
-fn heal(watched: &mut Watched) -> u64 {
-    watched.healed = true;
-    let Cluster { process, huge_page: Some(start), pages } = &watched.cluster else { return 0 };
-    let entries = Pagemap::open(process).and_then(|pagemap| pagemap.entries(&huge_page_at(*start)));
-    let entries = entries.unwrap_or_default();
-    let missing = entries.iter().filter(|entry| !entry.is_present()).count();
-    // More is missing than we paged out: the kernel has reclaimed it, or a balloon has taken it.
-    if watched.whole_touched.is_none() && missing > pages.len() {
-        return 0;
+/// All at once, since each may have to wait for its writes to end. Returns how many pages that
+/// brought back.
+fn heal<'a>(split: impl Iterator<Item = &'a mut Watched>) -> u64 {
+    let (mut places, mut brought_back) = (HugePages::default(), 0);
+    for watched in split {
+        watched.healed = true;
+        let Cluster { process, huge_page: Some(start), pages } = &watched.cluster else { continue };
+        let entries = Pagemap::open(process).and_then(|map| map.entries(&huge_page_at(*start)));
+        let missing = entries.iter().flatten().filter(|entry| !entry.is_present()).count();
+        // With more missing than we paged out, the kernel has reclaimed it or a balloon has it.
+        if watched.whole_touched.is_some() || missing <= pages.len() {
+            places.add(process, *start);
+            brought_back += missing as u64;
+        }
     }
-    collapse(process, &[*start]);
-    missing as u64
+    places.collapse();
+    brought_back
 }
