@@ -31,6 +31,8 @@ struct History {
     measured_at: Option<Duration>,
     /// Windows in a row that led to no reclaim.
     fruitless: u32,
+    /// Whether this window has led to reclaim.
+    reclaiming: bool,
     /// What splitting its huge pages should free, until a reading shows it.
     promised: Bytes,
     /// This window's reading has been used to collapse huge pages, or has proved wrong.

@@ -17,6 +17,9 @@ const LONGEST_ROUND: Duration = Duration::from_secs(1);
 const LEAST_SHELF_LIFE: Duration = Duration::from_secs(30);
 /// Less is not worth disturbing a target for.
 const LEAST_WORTH: Bytes = Bytes::mib(1);
+/// Under skewed access some of the hot set always looks idle, and taking it only brings it back.
+/// So a target that has gone over a budget keeps its cold memory until there is this share of it.
+const LEAST_SHARE_IF_WARY: f64 = 1.0 / 8.0;
 /// A target with nothing to give is left unwatched for up to 2^this - 1 windows.
 const MOST_REST_DOUBLINGS: u32 = 2;
 
@@ -50,7 +53,13 @@ impl Entrant<'_> {
     /// What is surely idle for `age` and could go whole.
     fn cold(&self, age: Duration) -> Bytes {
         let cold = self.seen.reading.as_ref().map(|reading| reading.takeable(age) - reading.margin);
-        cold.filter(|cold| *cold >= LEAST_WORTH && !self.seen.exhausted).unwrap_or_default()
+        cold.filter(|cold| *cold >= self.least_worth() && !self.seen.exhausted).unwrap_or_default()
+    }
+
+    fn least_worth(&self) -> Bytes {
+        let wary = self.history.budget.has_overrun() && !self.history.reclaiming;
+        let resident = self.seen.reading.as_ref().filter(|_| wary).map(|r| r.footprint.resident);
+        resident.unwrap_or_default().scale(LEAST_SHARE_IF_WARY).max(LEAST_WORTH)
     }
 
     /// The part of that which may be taken now.
@@ -199,7 +208,7 @@ impl Round {
         let history = &mut entrant.history;
         match action {
             Action::Hold => {}
-            Action::Reclaim(_) => history.fruitless = 0,
+            Action::Reclaim(_) => (history.fruitless, history.reclaiming) = (0, true),
             Action::SplitHuge => {
                 (history.promised, history.fruitless) = (promised.unwrap_or_default(), 0)
             }
@@ -207,6 +216,7 @@ impl Round {
             Action::Measure => {
                 history.fruitless += u32::from(history.measured_at.take().is_some());
                 (history.collapsed, history.discredited) = (false, false);
+                history.reclaiming = false;
             }
         }
         Decision { action, reason }

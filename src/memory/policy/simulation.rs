@@ -212,6 +212,20 @@ fn a_drift_too_fast_for_the_budget_is_mostly_left_alone() {
 }
 
 #[test]
+fn a_guest_that_went_over_its_budget_keeps_a_little_cold_memory_but_not_a_lot() {
+    let resident_after_shrinking_to = |hot| {
+        let mut host = SimulatedHost::new(16384, [Guest::new(1000, 1000)]);
+        host.run(1);
+        host.guests[0].seen.strain.refaults += 10_000;
+        host.guests[0].hot = 0..hot;
+        host.run(8 * MINUTE);
+        host.guests[0].resident()
+    };
+    assert_eq!(resident_after_shrinking_to(900), 1000);
+    assert!(resident_after_shrinking_to(700) < 730);
+}
+
+#[test]
 fn an_all_hot_guest_loses_nothing_even_when_the_host_is_short() {
     let mut host = SimulatedHost::new(1050, [Guest::new(1024, 1024)]);
     host.run(60 * MINUTE);
