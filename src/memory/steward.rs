@@ -110,7 +110,7 @@ impl Steward {
         self.next_look = None;
         obstacle::check_state(&self.target)?;
         // As when a VM boots. A window that began before says little about what is there now.
-        let grown = self.held_at_begin.scale(1.5) + self.swapped_at_begin + GROWTH;
+        let grown = self.held_at_begin.scale(1.125) + self.swapped_at_begin + GROWTH;
         if self.plan.continuous && self.counters()?.held > grown {
             return self.begin();
         }

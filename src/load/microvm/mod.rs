@@ -98,14 +98,14 @@ impl MicroVm {
             Request::Verify => Event::Verified(self.verify()?),
             Request::Hot(amount) => match self.shared.spec.hot_size(amount) {
                 Ok(size) => self.shared.change(|state| {
-                    state.hot.resize(size, state.started.elapsed());
+                    state.hot.resize(size, state.drift_time());
                     Event::Hot { hot_bytes: state.hot.size() }
                 }),
                 Err(error) => Event::Error { message: error.to_string() },
             },
             Request::Duty(duty) => {
                 // Through a pause, so that no burst outlasts the answer to `duty 0%`.
-                self.shared.state().duty = duty;
+                self.shared.state().set_duty(duty);
                 self.while_paused(|| Ok(()))?;
                 Event::Duty { duty_percent: duty * 100.0 }
             }
@@ -115,7 +115,7 @@ impl MicroVm {
                 Event::Touched { touched_bytes: Bytes((end - first) * PAGE) }
             }
             Request::Map => {
-                let (hot, now) = self.shared.change(|state| (state.hot, state.started.elapsed()));
+                let (hot, now) = self.shared.change(|state| (state.hot, state.drift_time()));
                 let ranges = hot.pages(now).into_iter().map(|run| (run.start, run.end)).collect();
                 Event::Map { page_bytes: Bytes(PAGE), ranges }
             }

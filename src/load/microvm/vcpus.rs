@@ -34,18 +34,32 @@ pub struct Shared {
 
 pub struct State {
     pub hot: HotSet,
-    pub duty: f64,
+    duty: f64,
+    /// When the duty was last set, by the wall and by [`State::drift_time`].
+    duty_set: (Duration, Duration),
     /// Holds back the hot set's bursts, but not a sweep.
     pub paused: bool,
     /// Pages to go over once, ahead of any other work.
     pub sweep: (Task, Range<u64>),
     pub bursts_running: usize,
     pub busy: Duration,
-    /// When the guest became ready. Drift counts from then.
+    /// When the guest became ready.
     pub started: Instant,
     pub halted: bool,
     pub failure: Option<String>,
     visits: u64,
+}
+
+impl State {
+    /// The time since it became ready, less any that it spent at a duty of zero.
+    pub fn drift_time(&self) -> Duration {
+        let (wall, drift) = self.duty_set;
+        if self.duty > 0.0 { drift + self.started.elapsed().saturating_sub(wall) } else { drift }
+    }
+
+    pub fn set_duty(&mut self, duty: f64) {
+        (self.duty_set, self.duty) = ((self.started.elapsed(), self.drift_time()), duty);
+    }
 }
 
 enum Burst {
@@ -59,6 +73,7 @@ impl Shared {
         let state = State {
             hot: HotSet::new(&spec),
             duty: spec.duty,
+            duty_set: Default::default(),
             paused: true,
             sweep: (Task::Fill, 0..0),
             bursts_running: 0,
@@ -175,7 +190,7 @@ impl Shared {
                 let first = state.visits;
                 let grouped = self.spec.access == Access::Grouped;
                 state.visits += if grouped { GROUPS_IN_BURST } else { LONGEST_ROUTE };
-                break Burst::Visits(state.hot, first..state.visits, state.started.elapsed());
+                break Burst::Visits(state.hot, first..state.visits, state.drift_time());
             }
             (state, _) =
                 self.changed.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner);

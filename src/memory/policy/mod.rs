@@ -33,6 +33,8 @@ struct History {
     fruitless: u32,
     /// Whether this window has led to reclaim.
     reclaiming: bool,
+    /// Whether some of that was for a shortage.
+    hurried: bool,
     /// What splitting its huge pages should free, until a reading shows it.
     promised: Bytes,
     /// This window's reading has been used to collapse huge pages, or has proved wrong.

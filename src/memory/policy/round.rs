@@ -168,14 +168,17 @@ impl Round {
     }
 
     /// Largest first, since one target at full pace disturbs fewer guests than many at a trickle.
+    /// One that began to give for a shortage finishes at that pace: the next may follow soon.
     fn share_at_ease(&mut self, entrants: &mut [Entrant]) {
         let at_ease = entrants.iter_mut().filter(|e| e.short.is_none() && !e.seen.busy);
         let mut offers: Vec<_> =
             at_ease.map(|e| (e.offer(e.limits.cold_after, self.now), e)).collect();
         offers.sort_by_key(|(offer, _)| Reverse(*offer));
         for (offer, entrant) in offers {
-            entrant.granted = offer.min(self.easy_quota).min(self.swap_room);
-            self.easy_quota -= entrant.granted;
+            let hurried = entrant.history.hurried;
+            let quota = if hurried { &mut self.short_quota } else { &mut self.easy_quota };
+            entrant.granted = offer.min(*quota).min(self.swap_room).min(self.writes_left);
+            *quota -= entrant.granted;
             self.swap_room -= entrant.granted;
         }
     }
@@ -208,7 +211,10 @@ impl Round {
         let history = &mut entrant.history;
         match action {
             Action::Hold => {}
-            Action::Reclaim(_) => (history.fruitless, history.reclaiming) = (0, true),
+            Action::Reclaim(_) => {
+                (history.fruitless, history.reclaiming) = (0, true);
+                history.hurried |= entrant.short.is_some();
+            }
             Action::SplitHuge => {
                 (history.promised, history.fruitless) = (promised.unwrap_or_default(), 0)
             }
@@ -216,7 +222,7 @@ impl Round {
             Action::Measure => {
                 history.fruitless += u32::from(history.measured_at.take().is_some());
                 (history.collapsed, history.discredited) = (false, false);
-                history.reclaiming = false;
+                (history.reclaiming, history.hurried) = (false, false);
             }
         }
         Decision { action, reason }
@@ -227,7 +233,11 @@ impl Round {
         let order = Order {
             bytes: entrant.granted,
             older_than: entrant.least_age(),
-            rate: if entrant.short.is_some() { SHORT_RATE } else { EASY_RATE },
+            rate: if entrant.short.is_some() || entrant.history.hurried {
+                SHORT_RATE
+            } else {
+                EASY_RATE
+            },
             floor: entrant
                 .seen
                 .reading

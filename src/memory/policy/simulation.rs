@@ -264,6 +264,15 @@ fn many_guests_give_what_a_short_host_needs_and_no_more() {
 }
 
 #[test]
+fn what_is_cold_anyway_follows_a_shortage_at_the_same_pace() {
+    let mut host = SimulatedHost::new(16384, [Guest::new(4096, 256)]);
+    host.run(2 * MINUTE);
+    host.ram = 4200;
+    host.run(6);
+    assert!(host.guests[0].resident() < 400, "{:?}", host.residents());
+}
+
+#[test]
 fn when_short_the_coldest_memory_goes_first() {
     let mut host = SimulatedHost::new(16384, [Guest::new(1024, 1024), Guest::new(1024, 512)]);
     host.run(40);
