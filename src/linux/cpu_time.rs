@@ -97,6 +97,12 @@ pub fn this_thread() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
+/// The threads on the whole host that are running or waiting to run, at this moment.
+pub fn runnable_threads() -> Option<usize> {
+    let load = Root::host().read("/proc/loadavg").ok()?;
+    load.split(' ').nth(3)?.split_once('/')?.0.parse().ok()
+}
+
 /// The tightest CPU quota on this process's cgroup and those above it, in CPUs.
 pub fn own_quota(root: &Root) -> Option<f64> {
     let quota = |dir: &Path| {

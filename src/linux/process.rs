@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
+use super::cpus::Cpu;
 use super::root::{self, naming};
 
 /// A process or thread id.
@@ -50,6 +51,8 @@ pub struct Stat {
     pub major_faults: u64,
     /// Clock ticks after boot. With the pid, it identifies a process until the next boot.
     pub started: u64,
+    /// Where it last ran.
+    pub cpu: Cpu,
     pub guest_ticks: u64,
 }
 
@@ -79,6 +82,7 @@ impl Stat {
                 exiting: number(9)? & PF_EXITING != 0,
                 major_faults: number(12)?,
                 started: number(22)?,
+                cpu: Cpu(number(39)? as u32),
                 guest_ticks: number(43)?,
             })
         };

@@ -1,6 +1,7 @@
 //! Finding a target's cold memory and moving it to swap.
 
 pub mod ages;
+mod escort;
 mod gauge;
 pub mod generations;
 pub mod heat;

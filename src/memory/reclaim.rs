@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::Serialize;
 
+use super::escort::Escort;
 use super::gauge::{Compression, swap_is_all_zram};
 use super::obstacle::{self, SWAP_RESERVE};
 use super::policy::{Limits, Order, SHORT_RATE};
@@ -62,7 +63,7 @@ impl Steward {
         let before = self.strain();
         let (mut evicted, mut room) = (Bytes::ZERO, Bytes::ZERO);
         let (mut progressed, mut checked) = (began, None::<Instant>);
-        let mut in_vain = 0;
+        let (mut in_vain, mut escort) = (0, Escort::new());
         let floor = self.protected().max(self.held_with(order.floor));
         let ended = loop {
             if checked.is_none_or(|checked| checked.elapsed() > RECHECK_EVERY) {
@@ -70,6 +71,7 @@ impl Steward {
                     Err(_) if evicted > Bytes::ZERO && room < STEP.scale(4.0) => Bytes::ZERO,
                     room => room?,
                 };
+                escort.follow(&self.target);
                 checked = Some(Instant::now());
             }
             let counters = self.counters()?;

@@ -77,11 +77,6 @@ impl Budget {
         self.pause.clone().filter(|(until, _)| now < *until).map(|(_, reason)| reason)
     }
 
-    /// Whether it has gone over a budget lately, though the pause for that may be over.
-    pub fn has_overrun(&self) -> bool {
-        self.pause.is_some()
-    }
-
     /// The refaults and the stall that are still allowed.
     pub fn left(&self) -> (u64, Duration) {
         let refaults = self.refault_allowance.saturating_sub(self.refault_debt as u64);

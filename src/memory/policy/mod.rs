@@ -35,6 +35,8 @@ struct History {
     reclaiming: bool,
     /// Whether some of that was for a shortage.
     hurried: bool,
+    /// Until when a little cold memory is not worth reclaiming.
+    no_crumbs_until: Option<Duration>,
     /// What splitting its huge pages should free, until a reading shows it.
     promised: Bytes,
     /// This window's reading has been used to collapse huge pages, or has proved wrong.
@@ -119,6 +121,7 @@ impl History {
         self.budget.update(now, seen.strain, self.hot, limits, short);
         self.discredited |= self.budget.backing_off(now).is_some();
         self.measured_at = (seen.phase == Phase::Measured).then(|| self.measured_at.unwrap_or(now));
+        self.no_crumbs_until = self.no_crumbs_until.filter(|until| now < *until);
         (self.evicted, self.short) = (seen.evicted, short);
     }
 }

@@ -17,9 +17,10 @@ const LONGEST_ROUND: Duration = Duration::from_secs(1);
 const LEAST_SHELF_LIFE: Duration = Duration::from_secs(30);
 /// Less is not worth disturbing a target for.
 const LEAST_WORTH: Bytes = Bytes::mib(1);
-/// Under skewed access some of the hot set always looks idle, and taking it only brings it back.
-/// So a target that has gone over a budget keeps its cold memory until there is this share of it.
-const LEAST_SHARE_IF_WARY: f64 = 1.0 / 8.0;
+/// Under skewed access a little of the hot set always looks idle, and each reclaim costs a pass
+/// over every page. So less than this share of a target is taken only once in so many windows.
+const CRUMB_SHARE: f64 = 1.0 / 8.0;
+const WINDOWS_PER_CRUMB: u32 = 16;
 /// A target with nothing to give is left unwatched for up to 2^this - 1 windows.
 const MOST_REST_DOUBLINGS: u32 = 2;
 
@@ -57,9 +58,12 @@ impl Entrant<'_> {
     }
 
     fn least_worth(&self) -> Bytes {
-        let wary = self.history.budget.has_overrun() && !self.history.reclaiming;
-        let resident = self.seen.reading.as_ref().filter(|_| wary).map(|r| r.footprint.resident);
-        resident.unwrap_or_default().scale(LEAST_SHARE_IF_WARY).max(LEAST_WORTH)
+        let no_crumbs = self.history.no_crumbs_until.is_some() && !self.history.reclaiming;
+        if no_crumbs { self.crumb().max(LEAST_WORTH) } else { LEAST_WORTH }
+    }
+
+    fn crumb(&self) -> Bytes {
+        self.seen.reading.as_ref().map_or(Bytes::ZERO, |r| r.footprint.resident.scale(CRUMB_SHARE))
     }
 
     /// The part of that which may be taken now.
@@ -208,10 +212,14 @@ impl Round {
             _ => self.tend(entrant),
         };
         let promised = entrant.worth_splitting();
-        let history = &mut entrant.history;
+        let is_crumb = entrant.cold(entrant.least_age()) < entrant.crumb();
+        let (history, window) = (&mut entrant.history, entrant.limits.cold_after);
         match action {
             Action::Hold => {}
             Action::Reclaim(_) => {
+                if is_crumb && !history.reclaiming {
+                    history.no_crumbs_until = Some(self.now + window * WINDOWS_PER_CRUMB);
+                }
                 (history.fruitless, history.reclaiming) = (0, true);
                 history.hurried |= entrant.short.is_some();
             }

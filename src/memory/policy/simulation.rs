@@ -212,17 +212,17 @@ fn a_drift_too_fast_for_the_budget_is_mostly_left_alone() {
 }
 
 #[test]
-fn a_guest_that_went_over_its_budget_keeps_a_little_cold_memory_but_not_a_lot() {
-    let resident_after_shrinking_to = |hot| {
-        let mut host = SimulatedHost::new(16384, [Guest::new(1000, 1000)]);
-        host.run(1);
-        host.guests[0].seen.strain.refaults += 10_000;
-        host.guests[0].hot = 0..hot;
-        host.run(8 * MINUTE);
-        host.guests[0].resident()
-    };
-    assert_eq!(resident_after_shrinking_to(900), 1000);
-    assert!(resident_after_shrinking_to(700) < 730);
+fn a_little_cold_memory_is_taken_seldom_and_a_lot_at_once() {
+    let mut host = SimulatedHost::new(16384, [Guest::new(1000, 950)]);
+    host.run(3 * MINUTE);
+    let resident = host.guests[0].resident();
+    assert!(resident < 980, "{resident}");
+    host.guests[0].hot = 0..900;
+    host.run(20 * MINUTE);
+    assert_eq!(host.residents(), [resident]);
+    host.guests[0].hot = 0..700;
+    host.run(11 * MINUTE);
+    assert!(host.guests[0].resident() < 730, "{:?}", host.residents());
 }
 
 #[test]
