@@ -288,7 +288,7 @@ mod tests {
 
     #[test]
     fn amounts_survive_being_passed_on() {
-        for text in ["7%", "0.2%", "576M", "4097"] {
+        for text in ["7%", "0.2%", "576M", "4097B"] {
             assert_eq!(text.parse::<Amount>().unwrap().to_string(), text);
         }
         assert!("101%".parse::<Amount>().is_err());

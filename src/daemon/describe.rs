@@ -46,7 +46,7 @@ impl Describer<'_> {
             keep_free_bytes: keep_free,
             swap_bytes: memory.swap_total,
             swap_free_bytes: memory.swap_free,
-            short: self.reclaiming.short_pools(self.limits),
+            short: self.reclaiming.short_pools(),
             saved_bytes: targets.iter().map(|target| target.saved_bytes).sum(),
             more_vms_fit: more_that_fit(vms.collect(), memory.available - keep_free, swap_room),
         };

@@ -101,7 +101,7 @@ fn pack(mut packer: Packer, shared: &Shared, stop: &Stop) {
             let verdicts = packer.verdicts();
             (shared.board().verdicts, published) = (verdicts, now);
         }
-        // However many threads there are to read, this one takes at most half a CPU.
+        // With very many threads to read, ticks come later, so that this one still rests.
         let spent = start.elapsed() - now;
         let rest = TICK.saturating_sub(spent).max(spent.min(TICK));
         if shared.ended.sleep(rest).is_err() || stop.requested() {

@@ -20,7 +20,6 @@ const FAREWELL: Duration = Duration::from_secs(10);
 pub struct Reclaiming {
     started: Instant,
     policy: Policy,
-    host: Host,
     wards: Vec<Ward>,
     next_key: u64,
     /// Dismissed workers. A target gets no new one until its last has ended.
@@ -32,7 +31,6 @@ impl Reclaiming {
         Self {
             started: Instant::now(),
             policy: Policy::default(),
-            host: Host::default(),
             wards: Vec::new(),
             next_key: 0,
             leaving: HashMap::new(),
@@ -71,8 +69,8 @@ impl Reclaiming {
             ward.collect_report();
         }
         let targets: Vec<_> = self.wards.iter().filter_map(Ward::entry).collect();
-        self.host = observe_host(targets.iter().flat_map(|(.., seen)| &seen.pools).collect())?;
-        let decisions = self.policy.decide(self.started.elapsed(), &self.host, limits, &targets);
+        let host = observe_host(targets.iter().flat_map(|(.., seen)| &seen.pools).collect())?;
+        let decisions = self.policy.decide(self.started.elapsed(), &host, limits, &targets);
 
         let mut under_way = false;
         let tended = self.wards.iter_mut().filter(|ward| ward.worker.is_some());
@@ -98,10 +96,8 @@ impl Reclaiming {
         self.policy.refaults_per_minute(ward.worker.as_ref()?.0)
     }
 
-    pub fn short_pools(&self, limits: &HostLimits) -> Vec<String> {
-        let is_short = |level: &Level| level.free < limits.keep_free.of(level.capacity);
-        let short = self.host.pools.iter().filter(|(_, level)| is_short(level));
-        short.map(|(pool, _)| pool.to_string()).collect()
+    pub fn short_pools(&self) -> Vec<String> {
+        self.policy.short_pools().iter().map(Pool::to_string).collect()
     }
 }
 

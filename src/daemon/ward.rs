@@ -131,7 +131,7 @@ impl Ward {
         };
         // In a dry run the memory is still there after it was pretended away.
         let pretended = dry_run
-            && matches!(decision.reason, Reason::NothingCold | Reason::Floor)
+            && matches!(decision.reason, Reason::NothingCold | Reason::Crumb | Reason::Floor)
             && self
                 .logged
                 .as_ref()

@@ -140,6 +140,9 @@ impl Job {
         while !self.stop.requested() {
             match action {
                 Some(action) => self.act(&mut shift, action)?,
+                None if shift.look_is_due() && shift.steward.has_outgrown_window()? => {
+                    self.act(&mut shift, Action::Measure)?;
+                }
                 None => shift.glance()?,
             }
             self.publish(&mut shift, action.is_some());
@@ -220,10 +223,14 @@ struct Pretended {
 }
 
 impl Shift {
+    fn look_is_due(&self) -> bool {
+        self.steward.next_look().is_some_and(|due| due <= Instant::now())
+    }
+
     fn glance(&mut self) -> Result<()> {
         let now = Instant::now();
         self.not_before = self.not_before.filter(|time| *time > now);
-        if self.steward.next_look().is_none_or(|due| due > now) {
+        if !self.look_is_due() {
             return self.steward.counters().map(drop);
         }
         self.steward.look()?;

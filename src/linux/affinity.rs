@@ -1,25 +1,24 @@
-//! The CPUs that a thread may run on, and the journal's record of narrowing them.
+//! The CPUs that a thread may run on.
 
-use std::collections::BTreeSet;
 use std::ffi::c_ulong;
-use std::path::{Path, PathBuf};
+use std::io;
 use std::sync::LazyLock;
-use std::{fmt, io};
-
-use serde::{Deserialize, Serialize};
 
 use super::cpus::{Cpu, CpuSet};
-use super::process::{Pid, Process, Stat};
-use super::root::{self, Root};
-use super::{cgroup, cpu_layout, cpu_time, cpuset};
+use super::process::Pid;
+use super::root::Root;
+use super::{cpu_layout, cpuset};
 
 /// The largest `NR_CPUS`. libc's `cpu_set_t` stops at 1,024, which POWER machines pass.
 const MASK_BITS: u32 = 8192;
 type Mask = [c_ulong; (MASK_BITS / c_ulong::BITS) as usize];
 const NO_CPUS: Mask = [0; (MASK_BITS / c_ulong::BITS) as usize];
 
-/// A thread inherits a mask before it can be listed, so one pass is not enough.
-const MOST_UNDO_PASSES: usize = 20;
+/// A thread inherits its settings before it can be listed, so one pass is not enough.
+pub const MOST_UNDO_PASSES: usize = 20;
+
+/// What the kernel takes for the caller.
+pub const THIS_THREAD: Pid = Pid(0);
 
 static ISOLATED: LazyLock<CpuSet> = LazyLock::new(|| cpu_layout::isolated(&Root::host()));
 
@@ -90,130 +89,23 @@ pub fn has_exited(tid: Pid, error: &io::Error) -> bool {
         || get(tid).is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH))
 }
 
-/// The present, on the clock of a thread's start time.
-pub fn ticks_since_boot() -> u64 {
-    (cpu_time::uptime().as_secs_f64() * rustix::param::clock_ticks_per_second() as f64) as u64
+/// Keeps the thread that made it on some CPUs, until it is dropped.
+pub struct Confinement {
+    /// `None` if nobody had pinned the thread.
+    before: Option<CpuSet>,
 }
 
-/// Where threads that inherit a mask turn up.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Family {
-    /// A process and its descendants.
-    Process {
-        pid: Pid,
-        started: u64,
-    },
-    Cgroup {
-        dir: PathBuf,
-    },
-}
-
-impl fmt::Display for Family {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Process { pid, .. } => write!(f, "pid {pid}"),
-            Self::Cgroup { dir } => write!(f, "the threads in {}", dir.display()),
-        }
+impl Confinement {
+    pub fn to(cpus: &CpuSet) -> io::Result<Self> {
+        let before = get(THIS_THREAD)?;
+        let own_id = Pid(rustix::thread::gettid().as_raw_pid());
+        let pinned = before != unpinned(own_id)?;
+        set(THIS_THREAD, cpus).map(|()| Self { before: pinned.then_some(before) })
     }
 }
 
-/// A family's threads.
-#[derive(Debug, Default)]
-pub struct Threads {
-    pub own: Vec<Pid>,
-    /// Those of a process's children, and of theirs.
-    pub descendants: Vec<Pid>,
-}
-
-impl Family {
-    /// `may_have_forked` says which of a process's threads are worth asking for their children.
-    pub fn threads(&self, may_have_forked: impl Fn(Pid) -> bool) -> Threads {
-        match self {
-            Self::Cgroup { dir } => Threads { own: cgroup_threads(dir), descendants: Vec::new() },
-            Self::Process { pid, started } => {
-                let process = Process::open(*pid).ok().filter(|now| now.started() == *started);
-                let own = process.and_then(|held| held.thread_ids().ok()).unwrap_or_default();
-                let mut parents: Vec<Pid> = own.clone();
-                parents.retain(|tid| may_have_forked(*tid));
-                let mut descendants = Vec::new();
-                while let Some(parent) = parents.pop() {
-                    let children =
-                        ids(Path::new(&format!("/proc/{parent}/task/{parent}/children")));
-                    let threads = |child| Process::open(child).ok()?.thread_ids().ok();
-                    let threads: Vec<Pid> =
-                        children.into_iter().filter_map(threads).flatten().collect();
-                    descendants.extend(&threads);
-                    parents.extend(threads);
-                }
-                Threads { own, descendants }
-            }
-        }
-    }
-}
-
-/// The threads in a cgroup and below it.
-pub fn cgroup_threads(dir: &Path) -> Vec<Pid> {
-    let file = if dir.join("tasks").is_file() { "tasks" } else { "cgroup.threads" };
-    cgroup::subtree(dir).iter().flat_map(|dir| ids(&dir.join(file))).collect()
-}
-
-/// A thread in another pid namespace is listed as 0, which in a syscall would mean ourselves.
-fn ids(path: &Path) -> Vec<Pid> {
-    let listed = root::read(path).unwrap_or_default();
-    listed
-        .split_whitespace()
-        .filter_map(|id| id.parse().ok().filter(|id| *id > 0))
-        .map(Pid)
-        .collect()
-}
-
-/// Unpinned threads that were given a narrower mask. Part of the journal's format.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Narrowed {
-    pub family: Family,
-    /// Each thread's id and start time.
-    pub threads: BTreeSet<(Pid, u64)>,
-    /// A thread of the family that started at this tick or later may have inherited a mask.
-    pub since: u64,
-    /// A thread that has any other mask was pinned by someone else, and is left alone.
-    pub masks: BTreeSet<CpuSet>,
-}
-
-impl Narrowed {
-    pub fn covers(&self, tid: Pid, started: u64) -> bool {
-        started >= self.since || self.threads.contains(&(tid, started))
-    }
-
-    pub fn undo(&self) -> io::Result<()> {
-        let mut seen = BTreeSet::new();
-        let mut outcome = Ok(());
-        for _ in 0..MOST_UNDO_PASSES {
-            let Threads { own, descendants } = self.family.threads(|_| true);
-            let strays = self.threads.iter().map(|(tid, _)| (*tid, false));
-            let family = own.into_iter().chain(descendants).map(|tid| (tid, true));
-            let mut any_put_back = false;
-            for (tid, in_family) in family.chain(strays).filter(|(tid, _)| seen.insert(*tid)) {
-                match self.put_back(tid, in_family) {
-                    Ok(put_back) => any_put_back |= put_back,
-                    Err(error) if has_exited(tid, &error) => {}
-                    Err(error) => outcome = Err(error),
-                }
-            }
-            if !any_put_back {
-                break;
-            }
-        }
-        outcome
-    }
-
-    fn put_back(&self, tid: Pid, in_family: bool) -> io::Result<bool> {
-        let started = Stat::of_thread(tid)?.started;
-        if !(self.threads.contains(&(tid, started)) || in_family && started >= self.since) {
-            return Ok(false);
-        }
-        let (current, unpinned) = (get(tid)?, unpinned(tid)?);
-        let ours = self.masks.iter().any(|given| stems_from(&current, given, &unpinned));
-        if ours { unpin(tid).map(|()| true) } else { Ok(false) }
+impl Drop for Confinement {
+    fn drop(&mut self) {
+        let _ = self.before.as_ref().map_or_else(|| unpin(THIS_THREAD), |it| set(THIS_THREAD, it));
     }
 }

@@ -131,5 +131,5 @@ fn pinned_threads(dir: &Path) -> Vec<(Pid, CpuSet)> {
         let mask = affinity::get(tid).ok()?;
         (mask != cpus_of(tid)?).then_some((tid, mask))
     };
-    affinity::cgroup_threads(dir).into_iter().filter_map(pin).collect()
+    super::family::cgroup_threads(dir).into_iter().filter_map(pin).collect()
 }

@@ -8,6 +8,7 @@ pub mod cpu_layout;
 pub mod cpu_time;
 pub mod cpus;
 pub mod cpuset;
+pub mod family;
 pub mod group;
 pub mod interrupt;
 pub mod journal;

@@ -51,6 +51,8 @@ pub struct Stat {
     pub major_faults: u64,
     /// Clock ticks after boot. With the pid, it identifies a process until the next boot.
     pub started: u64,
+    /// In user space and in the kernel, with that of the children that it has waited for.
+    pub cpu_ticks: u64,
     /// Where it last ran.
     pub cpu: Cpu,
     pub guest_ticks: u64,
@@ -82,6 +84,7 @@ impl Stat {
                 exiting: number(9)? & PF_EXITING != 0,
                 major_faults: number(12)?,
                 started: number(22)?,
+                cpu_ticks: (14..=17).map(number).sum::<Option<u64>>()?,
                 cpu: Cpu(number(39)? as u32),
                 guest_ticks: number(43)?,
             })

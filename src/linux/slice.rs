@@ -1,12 +1,12 @@
 //! How long a thread may run before another on its CPU gets a turn (Linux 6.12).
 
+use std::io;
 use std::time::Duration;
-use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use super::affinity::has_exited;
-use super::process::{Pid, Process};
+use super::affinity::{MOST_UNDO_PASSES, has_exited};
+use super::process::{Pid, Process, all_pids};
 
 /// The kernel's bounds are 100 µs and 100 ms. Below this, a slice is no longer than its own.
 pub const SHORTEST: Duration = Duration::from_millis(4);
@@ -72,30 +72,38 @@ impl Slice {
         Attributes { runtime: self.nanos, ..attributes }.set(tid)
     }
 
-    pub fn take_back(self, tid: Pid) -> io::Result<()> {
+    /// Says whether the thread had it.
+    pub fn take_back(self, tid: Pid) -> io::Result<bool> {
         let attributes = Attributes::of(tid)?;
         if attributes.slice() != Some(self.nanos) {
-            return Ok(());
+            return Ok(false);
         }
-        Attributes { runtime: 0, ..attributes }.set(tid)
+        Attributes { runtime: 0, ..attributes }.set(tid).map(|()| true)
     }
 
     /// Looks at every thread on the host, since an heir can be anywhere by now.
     pub fn undo(self) -> io::Result<()> {
-        let pid = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok().map(Pid);
         let threads = |pid| Process::open(pid).ok()?.thread_ids().ok();
         let mut outcome = Ok(());
-        for tid in fs::read_dir("/proc")?.flatten().filter_map(pid).filter_map(threads).flatten() {
-            match self.take_back(tid) {
-                Err(error) if !has_exited(tid, &error) => outcome = Err(error),
-                _ => {}
+        for _ in 0..MOST_UNDO_PASSES {
+            let mut any_taken = false;
+            for tid in all_pids()?.into_iter().filter_map(threads).flatten() {
+                match self.take_back(tid) {
+                    Ok(taken) => any_taken |= taken,
+                    Err(error) if has_exited(tid, &error) => {}
+                    Err(error) => outcome = Err(error),
+                }
+            }
+            if !any_taken {
+                break;
             }
         }
         outcome
     }
 }
 
-/// The slice of a thread that nobody has given one. It changes with the number of CPUs.
+/// The slice of a thread that nobody has given one, going by init's. It changes with the number
+/// of CPUs.
 fn usual() -> Option<u64> {
-    Attributes::of(Pid(0)).ok()?.slice()
+    Attributes::of(Pid(1)).ok()?.slice()
 }

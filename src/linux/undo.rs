@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::process::Process;
 use super::slice::Slice;
-use super::{affinity, cgroup, cpuset, root, swap};
+use super::{cgroup, cpuset, family, root, swap};
 
 /// Part of the journal's format: variants and fields may be added, never changed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,7 +32,7 @@ pub enum Change {
     Directory {
         path: PathBuf,
     },
-    Affinity(affinity::Narrowed),
+    Affinity(family::Narrowed),
     Cpuset(cpuset::Narrowed),
     Slice(Slice),
 }

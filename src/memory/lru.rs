@@ -13,8 +13,8 @@ use crate::linux::cgroup::Version;
 use crate::linux::memcg::Memcg;
 use crate::units::Bytes;
 
-/// No write to a cgroup's control file lasts longer.
-const LONGEST_SLICE: Duration = Duration::from_millis(50);
+/// No write that makes the kernel reclaim lasts longer.
+pub const LONGEST_WRITE: Duration = Duration::from_millis(50);
 
 pub struct Lru {
     memcg: Memcg,
@@ -72,10 +72,10 @@ impl Lru {
     /// Lets the LRU take about `bytes`, whatever their age.
     pub fn step(&mut self, bytes: Bytes) -> Result<()> {
         if self.memcg.cgroup().version() == Version::V2 {
-            return Ok(self.memcg.reclaim(bytes, LONGEST_SLICE)?);
+            return Ok(self.memcg.reclaim(bytes, LONGEST_WRITE)?);
         }
         let slice = Duration::from_secs_f64(bytes.0 as f64 / self.v1_speed) + self.v1_extra;
-        let slice = slice.min(LONGEST_SLICE);
+        let slice = slice.min(LONGEST_WRITE);
         let before = self.memcg.charge()?;
         self.memcg.reclaim(bytes, slice)?;
         let freed = before - self.memcg.charge()?;

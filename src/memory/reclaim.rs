@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::Serialize;
 
-use super::escort::Escort;
+use super::escort;
 use super::gauge::{Compression, swap_is_all_zram};
 use super::obstacle::{self, SWAP_RESERVE};
 use super::policy::{Limits, Order, SHORT_RATE};
@@ -63,7 +63,7 @@ impl Steward {
         let before = self.strain();
         let (mut evicted, mut room) = (Bytes::ZERO, Bytes::ZERO);
         let (mut progressed, mut checked) = (began, None::<Instant>);
-        let (mut in_vain, mut escort) = (0, Escort::new());
+        let (mut in_vain, mut beside_target) = (0, None);
         let floor = self.protected().max(self.held_with(order.floor));
         let ended = loop {
             if checked.is_none_or(|checked| checked.elapsed() > RECHECK_EVERY) {
@@ -71,7 +71,9 @@ impl Steward {
                     Err(_) if evicted > Bytes::ZERO && room < STEP.scale(4.0) => Bytes::ZERO,
                     room => room?,
                 };
-                escort.follow(&self.target);
+                // Let go first, so that the next place is chosen among all CPUs.
+                drop(beside_target.take());
+                beside_target = escort::join(&self.target);
                 checked = Some(Instant::now());
             }
             let counters = self.counters()?;

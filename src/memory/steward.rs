@@ -106,14 +106,15 @@ impl Steward {
         self.next_look
     }
 
+    /// As when a VM boots. A window that began before says little about what is there now.
+    pub fn has_outgrown_window(&mut self) -> Result<bool> {
+        let grown = self.held_at_begin.scale(1.125) + self.swapped_at_begin + GROWTH;
+        Ok(self.counters()?.held > grown)
+    }
+
     pub fn look(&mut self) -> Result<()> {
         self.next_look = None;
         obstacle::check_state(&self.target)?;
-        // As when a VM boots. A window that began before says little about what is there now.
-        let grown = self.held_at_begin.scale(1.125) + self.swapped_at_begin + GROWTH;
-        if self.plan.continuous && self.counters()?.held > grown {
-            return self.begin();
-        }
         let progress = self.tracker.advance()?;
         self.reading = progress.reading.or(self.reading.take());
         self.next_look = progress.again_in.map(|delay| Instant::now() + delay);

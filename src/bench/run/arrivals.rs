@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::chase::{Collapsed, Fleet};
+use super::fleet::{Collapsed, Fleet};
 use super::pinning::{cpus_for, on_cpus};
 use super::stage::Stage;
 use super::twins::{Pair, Twins, ratio};
@@ -67,7 +67,7 @@ fn admit_all(
     let (mut all_fit, mut filled, mut filling) = (true, Bytes::ZERO, 0.0);
     for count in 1..=stage.trial.guests as usize {
         let came = Instant::now();
-        on_cpus(cpus_for(chase, count - 1)?, || fleet.start(stage, chase))?;
+        on_cpus(&cpus_for(chase, count - 1)?, || fleet.start(stage, chase))?;
         let patience = LEAST_PATIENCE.max(INTERVALS_TO_FILL * arrivals.every);
         let ready = fleet.wait_ready(stage, count - 1, patience)?;
         // Only guests that find the memory taken tell the arms apart.

@@ -16,7 +16,7 @@ use crate::bench::experiment::trial::Controller;
 use crate::linux::child::{OwnedChild, this_program};
 use crate::linux::journal::Entry;
 use crate::linux::memcg::Memcg;
-use crate::linux::root::Root;
+use crate::linux::process::{self, Stat};
 use crate::linux::scratch::unique_name;
 use crate::linux::undo::Change;
 
@@ -70,10 +70,7 @@ impl Running {
 
     pub fn cpu_time(&self) -> Option<Duration> {
         let Self::Overbook(daemon) = self else { return None };
-        let stat = Root::host().read(format!("/proc/{}/stat", daemon.child.id())).ok()?;
-        // utime and stime, then its children's.
-        let times = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(4);
-        let ticks: u64 = times.map(|ticks| ticks.parse::<u64>().ok()).sum::<Option<_>>()?;
+        let ticks = Stat::of(process::Pid(daemon.child.id() as i32)).ok()?.cpu_ticks;
         Some(Duration::from_millis(1000 * ticks / rustix::param::clock_ticks_per_second()))
     }
 

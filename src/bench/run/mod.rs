@@ -4,6 +4,7 @@ mod arrivals;
 mod capture;
 mod chase;
 mod controller;
+mod fleet;
 mod monitor;
 mod output;
 mod pinning;

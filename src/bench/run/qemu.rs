@@ -135,7 +135,7 @@ impl Kernels {
         let mut prepared = Lab { directory, ..lab(qemu, *accel, number, text) }.prepare(kernel)?;
         stage.admit(prepared.command.args(&qemu.arguments))?;
         match qemu.numa_node.map(node_cpus).transpose()? {
-            Some(cpus) => on_cpus(cpus.iter().map(|cpu| cpu.0 as usize), || prepared.start()),
+            Some(cpus) => on_cpus(&cpus, || prepared.start()),
             None => prepared.start(),
         }
     }

@@ -1,7 +1,7 @@
 //! A trial in words and command lines: the Procedure of its report, and of a dry run.
 
 use super::qemu::Kernels;
-use super::{chase, senpai};
+use super::{fleet, senpai};
 use crate::bench::experiment::plan::Plan;
 use crate::bench::experiment::trial::{Chase, Controller, Script, Trial, Work};
 use crate::bench::record::{Procedure, Setup};
@@ -92,7 +92,7 @@ fn sizes(trial: &Trial) -> String {
 
 fn chasing(chase: &Chase) -> [String; 2] {
     let mut command = std::process::Command::new("overbook");
-    command.args(chase::spec(chase, 1).arguments());
+    command.args(fleet::spec(chase, 1).arguments());
     let duration = show_duration(chase.duration);
     let timing = match chase.arrivals {
         None => format!(

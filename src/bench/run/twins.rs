@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::chase::{Fleet, spec};
+use super::fleet::{Fleet, spec};
 use super::pinning::{cpus_for, on_cpus};
 use super::stage::Stage;
 use crate::bench::experiment::trial::Chase;
@@ -39,7 +39,7 @@ impl Twins {
         let start = |at: usize| {
             let (name, alike) = (Some(format!("twin-{}", at + 1)), spec(chase, at as u32 + 1));
             let command = GuestSpec { name, pages, duty: 0.0, ..alike }.command();
-            let mut guest = on_cpus(cpus_for(chase, at)?, || Guest::start(command))?;
+            let mut guest = on_cpus(&cpus_for(chase, at)?, || Guest::start(command))?;
             guest.wait_ready(stop).map(|_| guest)
         };
         let guests = (0..count).map(start).collect::<Result<_>>().context("cannot start a twin")?;

@@ -11,8 +11,9 @@ use anyhow::{Context, Result};
 
 use super::meter::Meter;
 use crate::cpu::policy::Demand;
-use crate::linux::affinity::{self, Family, Narrowed, Threads, has_exited, stems_from};
+use crate::linux::affinity::{self, has_exited, stems_from};
 use crate::linux::cpus::CpuSet;
+use crate::linux::family::{Family, Narrowed, Threads, ticks_since_boot};
 use crate::linux::journal::{Entry, Journal};
 use crate::linux::process::{Pid, Stat};
 use crate::linux::undo::Change;
@@ -63,7 +64,7 @@ impl Roster {
     /// Takes in the threads that are new, and lets go of those that have left.
     /// Says whether there were new ones.
     pub fn survey(&mut self) -> Result<bool> {
-        let now = affinity::ticks_since_boot();
+        let now = ticks_since_boot();
         // Only a thread with our mask can hand it down. A leader adopts its siblings' orphans.
         let leader = |tid| matches!(self.family, Family::Process { pid, .. } if pid == tid);
         let is_ours = |tid| self.threads.get(&tid).is_none_or(|t| matches!(t.hold, Hold::Ours(_)));

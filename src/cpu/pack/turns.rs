@@ -64,7 +64,7 @@ impl Turns {
             let _ = match before.remove(&tid) {
                 Some(long) if long == packed => Ok(()),
                 _ if packed => slice.give(tid),
-                _ => slice.take_back(tid),
+                _ => slice.take_back(tid).map(drop),
             };
         }
         before.into_keys().for_each(|left| drop(slice.take_back(left)));

@@ -6,13 +6,13 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::content::{GROUP, LINKS_IN_GROUP, PAGE};
 use super::hot_set::HotSet;
 use super::kvm::Vcpu;
 use super::mailbox::{LONGEST_ROUTE, Mailbox, Task, slot};
 use super::spec::{Access, GuestSpec};
+use crate::linux::cpu_time;
 use crate::linux::mapping::Mapping;
 use crate::linux::signals::Interrupted;
 
@@ -145,7 +145,7 @@ impl Shared {
         mailbox.set(slot::SEED, self.spec.seed);
         let mut last_burst = (Instant::now(), Duration::ZERO);
         while let Some(burst) = self.next_burst(last_burst) {
-            let (began, cpu_before) = (Instant::now(), thread_cpu_time());
+            let (began, cpu_before) = (Instant::now(), cpu_time::this_thread());
             let task = self.post(&burst, mailbox);
             match &mut vcpu {
                 Some(vcpu) => vcpu.run()?,
@@ -157,7 +157,7 @@ impl Shared {
             state.bursts_running -= 1;
             if let Burst::Visits(..) = burst {
                 state.busy += began.elapsed();
-                last_burst = (Instant::now(), thread_cpu_time().saturating_sub(cpu_before));
+                last_burst = (Instant::now(), cpu_time::this_thread().saturating_sub(cpu_before));
             }
             if state.paused {
                 self.changed.notify_all();
@@ -226,8 +226,4 @@ impl Shared {
             }
         }
     }
-}
-
-fn thread_cpu_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }

@@ -77,6 +77,8 @@ pub enum Reason {
     Idle(Duration),
     Short(Pool),
     NothingCold,
+    /// A little is cold, and a little was taken lately.
+    Crumb,
     Exhausted,
     /// This much is cold, but inside huge pages that are in use.
     Stranded(Bytes),
@@ -116,6 +118,7 @@ impl fmt::Display for Reason {
             Self::Short(pool) => write!(f, "{pool} is short of memory"),
             Self::Exhausted => f.write_str("no more would go in this window"),
             Self::NothingCold => f.write_str("nothing more is cold"),
+            Self::Crumb => f.write_str("next to nothing more is cold"),
             Self::Stranded(bytes) => {
                 write!(f, "{bytes} is cold, but in huge pages that are in use")
             }

@@ -5,6 +5,7 @@
 
 mod budget;
 mod decision;
+mod entrant;
 mod limits;
 mod round;
 #[cfg(test)]
@@ -17,9 +18,13 @@ pub use decision::{Action, Decision, Host, Observation, Order, Phase, Reason};
 pub use limits::{HostLimits, Limits, SHORT_RATE};
 
 use self::budget::{Budget, WriteLedger};
-use self::round::{Entrant, Round};
+use self::entrant::Entrant;
+use self::round::Round;
 use super::pools::Pool;
 use crate::units::Bytes;
+
+/// A pool that lacks this share of what it should keep free takes even crumbs.
+const DIRE: f64 = 0.5;
 
 /// What the policy remembers of a target.
 #[derive(Clone, Debug, Default)]
@@ -50,6 +55,7 @@ pub struct Policy {
     histories: BTreeMap<u64, History>,
     writes: WriteLedger,
     last_round: Option<Duration>,
+    short: Vec<Pool>,
 }
 
 impl Policy {
@@ -62,6 +68,11 @@ impl Policy {
         targets: &[(u64, Limits, &Observation)],
     ) -> Vec<Decision> {
         let deficits = deficits(host, limits, targets);
+        self.short = deficits.keys().cloned().collect();
+        let is_dire = |pool: &Pool| {
+            let wanted = host.pools.get(pool).map(|level| limits.keep_free.of(level.capacity));
+            deficits.get(pool).zip(wanted).is_some_and(|(lack, wanted)| *lack > wanted.scale(DIRE))
+        };
         let mut histories = std::mem::take(&mut self.histories);
         let mut entrants = Vec::new();
         for &(key, limits, seen) in targets {
@@ -70,6 +81,9 @@ impl Policy {
             self.writes.add(now, if history.short { Bytes::ZERO } else { written });
             let short = seen.pools.iter().find(|pool| deficits.contains_key(pool)).cloned();
             history.observe(now, seen, &limits, short.is_some());
+            history
+                .no_crumbs_until
+                .take_if(|until| now >= *until || seen.pools.iter().any(is_dire));
             entrants.push(Entrant { limits, seen, history, short, granted: Bytes::ZERO });
         }
 
@@ -81,6 +95,11 @@ impl Policy {
         let keys = targets.iter().map(|(key, ..)| *key);
         self.histories = keys.zip(entrants.into_iter().map(|entrant| entrant.history)).collect();
         decisions
+    }
+
+    /// The pools that were short in the last round.
+    pub fn short_pools(&self) -> &[Pool] {
+        &self.short
     }
 
     /// A target's refaults a minute, and its budget for them.
@@ -121,7 +140,6 @@ impl History {
         self.budget.update(now, seen.strain, self.hot, limits, short);
         self.discredited |= self.budget.backing_off(now).is_some();
         self.measured_at = (seen.phase == Phase::Measured).then(|| self.measured_at.unwrap_or(now));
-        self.no_crumbs_until = self.no_crumbs_until.filter(|until| now < *until);
         (self.evicted, self.short) = (seen.evicted, short);
     }
 }

@@ -4,87 +4,17 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::entrant::{Entrant, LEAST_WORTH};
 use super::limits::{EASY_RATE, SHORT_RATE};
-use super::{Action, Decision, History, Limits, Observation, Order, Phase, Reason};
+use super::{Action, Decision, Order, Phase, Reason};
 use crate::memory::obstacle::SWAP_RESERVE;
 use crate::memory::pools::{Level, Pool};
-use crate::memory::reading::Reading;
 use crate::units::Bytes;
 
 /// Rate that goes unused is saved for no longer than this.
 const LONGEST_ROUND: Duration = Duration::from_secs(1);
-/// A reading of a short window is still acted on for this long.
-const LEAST_SHELF_LIFE: Duration = Duration::from_secs(30);
-/// Less is not worth disturbing a target for.
-const LEAST_WORTH: Bytes = Bytes::mib(1);
-/// Under skewed access a little of the hot set always looks idle, and each reclaim costs a pass
-/// over every page. So less than this share of a target is taken only once in so many windows.
-const CRUMB_SHARE: f64 = 1.0 / 8.0;
-const WINDOWS_PER_CRUMB: u32 = 16;
 /// A target with nothing to give is left unwatched for up to 2^this - 1 windows.
 const MOST_REST_DOUBLINGS: u32 = 2;
-
-pub struct Entrant<'a> {
-    pub limits: Limits,
-    pub seen: &'a Observation,
-    pub history: History,
-    /// The first of its pools that is short.
-    pub short: Option<Pool>,
-    pub granted: Bytes,
-}
-
-impl Entrant<'_> {
-    fn least_age(&self) -> Duration {
-        self.limits.least_age(self.short.is_some())
-    }
-
-    fn floor(&self, reading: &Reading) -> Bytes {
-        self.limits.floor.of(reading.footprint.size).max(self.seen.protected)
-    }
-
-    fn since_measured(&self, now: Duration) -> Option<Duration> {
-        self.history.measured_at.map(|then| now.saturating_sub(then))
-    }
-
-    fn is_stale(&self, now: Duration) -> bool {
-        self.since_measured(now)
-            .is_some_and(|age| age > self.limits.cold_after.max(LEAST_SHELF_LIFE))
-    }
-
-    /// What is surely idle for `age` and could go whole.
-    fn cold(&self, age: Duration) -> Bytes {
-        let cold = self.seen.reading.as_ref().map(|reading| reading.takeable(age) - reading.margin);
-        cold.filter(|cold| *cold >= self.least_worth() && !self.seen.exhausted).unwrap_or_default()
-    }
-
-    fn least_worth(&self) -> Bytes {
-        let no_crumbs = self.history.no_crumbs_until.is_some() && !self.history.reclaiming;
-        if no_crumbs { self.crumb().max(LEAST_WORTH) } else { LEAST_WORTH }
-    }
-
-    fn crumb(&self) -> Bytes {
-        self.seen.reading.as_ref().map_or(Bytes::ZERO, |r| r.footprint.resident.scale(CRUMB_SHARE))
-    }
-
-    /// The part of that which may be taken now.
-    fn offer(&self, age: Duration, now: Duration) -> Bytes {
-        match &self.seen.reading {
-            Some(reading) if !self.history.discredited && !self.is_stale(now) => {
-                let offer = self.cold(age).min(reading.footprint.resident - self.floor(reading));
-                if offer >= LEAST_WORTH { offer } else { Bytes::ZERO }
-            }
-            _ => Bytes::ZERO,
-        }
-    }
-
-    /// What splitting would free, if its huge pages in use are mostly cold.
-    fn worth_splitting(&self) -> Option<Bytes> {
-        let reading = self.seen.reading.as_ref()?;
-        let stranded = reading.stranded.min(reading.older_than(self.least_age()));
-        let gain = stranded.min(reading.footprint.resident - self.floor(reading));
-        (stranded > reading.mixed_huge.scale(0.5) && gain >= LEAST_WORTH).then_some(gain)
-    }
-}
 
 pub struct Round {
     now: Duration,
@@ -113,7 +43,7 @@ impl Round {
             swap_full: swap_room < LEAST_WORTH,
             writes_left,
             short_quota: SHORT_RATE.scale(seconds),
-            easy_quota: EASY_RATE.scale(seconds).min(writes_left),
+            easy_quota: EASY_RATE.scale(seconds),
         }
     }
 
@@ -183,6 +113,7 @@ impl Round {
             let quota = if hurried { &mut self.short_quota } else { &mut self.easy_quota };
             entrant.granted = offer.min(*quota).min(self.swap_room).min(self.writes_left);
             *quota -= entrant.granted;
+            self.writes_left -= entrant.granted;
             self.swap_room -= entrant.granted;
         }
     }
@@ -211,28 +142,7 @@ impl Round {
             Some(pool) if split && !entrant.seen.busy => (Action::SplitHuge, Reason::Short(pool)),
             _ => self.tend(entrant),
         };
-        let promised = entrant.worth_splitting();
-        let is_crumb = entrant.cold(entrant.least_age()) < entrant.crumb();
-        let (history, window) = (&mut entrant.history, entrant.limits.cold_after);
-        match action {
-            Action::Hold => {}
-            Action::Reclaim(_) => {
-                if is_crumb && !history.reclaiming {
-                    history.no_crumbs_until = Some(self.now + window * WINDOWS_PER_CRUMB);
-                }
-                (history.fruitless, history.reclaiming) = (0, true);
-                history.hurried |= entrant.short.is_some();
-            }
-            Action::SplitHuge => {
-                (history.promised, history.fruitless) = (promised.unwrap_or_default(), 0)
-            }
-            Action::Collapse => history.collapsed = true,
-            Action::Measure => {
-                history.fruitless += u32::from(history.measured_at.take().is_some());
-                (history.collapsed, history.discredited) = (false, false);
-                (history.reclaiming, history.hurried) = (false, false);
-            }
-        }
+        entrant.remember(action, self.now);
         Decision { action, reason }
     }
 
@@ -277,6 +187,7 @@ impl Round {
             _ if offered && seen.busy => self.motive(entrant),
             _ if offered => Reason::Queued,
             _ if seen.phase != Phase::Measured || history.discredited => Reason::Measuring,
+            _ if cold > Bytes::ZERO && entrant.keeps_its_crumb() => Reason::Crumb,
             _ if cold > Bytes::ZERO && !entrant.is_stale(self.now) => Reason::Floor,
             _ if seen.exhausted => Reason::Exhausted,
             _ => stranded.map_or(Reason::NothingCold, Reason::Stranded),
@@ -293,7 +204,7 @@ impl Round {
             _ if offered => Action::Hold,
             // A sample would add to its troubles, unless it shows that splitting would end them.
             _ if backing_off.is_some() && !(has_huge && entrant.short.is_some()) => Action::Hold,
-            _ if seen.has_split && !history.collapsed && self.has_proved_hot(entrant) => {
+            _ if seen.has_split && !history.collapsed && entrant.has_proved_hot() => {
                 return (Action::Collapse, Reason::ProvedHot);
             }
             (_, Some(since)) if since >= rest || (history.discredited && backing_off.is_none()) => {
@@ -302,14 +213,5 @@ impl Round {
             _ => Action::Hold,
         };
         (action, reason)
-    }
-
-    /// Only a whole window that finds nothing cold shows that what is still resident is hot.
-    fn has_proved_hot(&self, entrant: &Entrant) -> bool {
-        let none_cold = |reading: &Reading| {
-            reading.takeable(entrant.least_age())
-                <= reading.margin + reading.footprint.resident.scale(1.0 / 8.0)
-        };
-        entrant.history.fruitless > 0 && entrant.seen.reading.as_ref().is_some_and(none_cold)
     }
 }

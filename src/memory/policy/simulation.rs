@@ -226,6 +226,15 @@ fn a_little_cold_memory_is_taken_seldom_and_a_lot_at_once() {
 }
 
 #[test]
+fn a_host_that_is_very_short_takes_even_a_little() {
+    let mut host = SimulatedHost::new(16384, [Guest::new(1000, 950)]);
+    host.run(3 * MINUTE);
+    (host.guests[0].hot, host.ram) = (0..900, 1000);
+    host.run(5 * MINUTE);
+    assert!(host.guests[0].resident() < 930, "{:?}", host.residents());
+}
+
+#[test]
 fn an_all_hot_guest_loses_nothing_even_when_the_host_is_short() {
     let mut host = SimulatedHost::new(1050, [Guest::new(1024, 1024)]);
     host.run(60 * MINUTE);

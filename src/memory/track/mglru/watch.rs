@@ -5,11 +5,12 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::history::History;
 use crate::linux::cgroup::Cgroup;
+use crate::linux::cpu_time;
 use crate::linux::lru_gen::{self, Lruvec};
+use crate::memory::lru::LONGEST_WRITE;
 use crate::units::{Bytes, Pages};
 
 /// A listing serves for this long. Its ids could be stale, so each cgroup is checked before use.
@@ -17,8 +18,6 @@ const FRESH: Duration = Duration::from_millis(250);
 /// A generation's birth is known to a tick of the kernel's clock.
 const TICK: Duration = Duration::from_millis(20);
 const AGING_TRIES: usize = 3;
-/// No eviction lasts longer.
-const LONGEST_SLICE: Duration = Duration::from_millis(50);
 
 struct List {
     cgroup: Cgroup,
@@ -48,11 +47,11 @@ impl Watch {
         self.refresh()?;
         let (began, mut cost) = (Instant::now(), Duration::ZERO);
         for _ in 0..AGING_TRIES {
-            let cpu_before = cpu_time();
+            let cpu_before = cpu_time::this_thread();
             for list in self.not_aged_since(began) {
                 list.if_present(Lruvec::age).context("cannot age its pages")?;
             }
-            cost += cpu_time().saturating_sub(cpu_before);
+            cost += cpu_time::this_thread().saturating_sub(cpu_before);
             self.list_since(Instant::now())?;
             // A command with a stale sequence number can succeed without doing anything.
             if self.not_aged_since(began).next().is_none() {
@@ -88,7 +87,7 @@ impl Watch {
         let share = bytes.share_of(offered.bytes()).min(1.0);
         for (list, seq, pages) in offers {
             let pages = Pages((pages.0 as f64 * share).ceil() as u64);
-            list.if_present(|lruvec| lruvec.evict(seq, pages, LONGEST_SLICE))
+            list.if_present(|lruvec| lruvec.evict(seq, pages, LONGEST_WRITE))
                 .context("cannot evict its pages")?;
             list.evicted += pages;
         }
@@ -157,8 +156,4 @@ impl List {
             _ => Ok(()),
         }
     }
-}
-
-fn cpu_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }

@@ -196,7 +196,7 @@ impl Tracker for Sample {
         let Some(mut window) = self.window.take() else { return };
         if std::mem::take(&mut self.evicted) {
             window.heal_touched();
-            self.split.absorb(window.release_quiet());
+            self.split.absorb(window.still_split());
             self.faults += window.faults;
         } else {
             self.faults += window.put_back();

@@ -24,8 +24,8 @@ struct Watched {
     /// Pages that cannot be paged out, because another process or KSM shares them.
     unseen: usize,
     healed: bool,
-    /// Set once all of the huge page is paged out: whether any of it has come back.
-    whole_touched: Option<bool>,
+    /// Set once all of the huge page is paged out: how many of its pages have come back.
+    whole_back: Option<usize>,
 }
 
 impl Watched {
@@ -37,7 +37,7 @@ impl Watched {
     }
 
     fn is_quiet(&self) -> bool {
-        self.cluster.pages.len() == self.drawn && self.whole_touched != Some(true)
+        self.cluster.pages.len() == self.drawn && self.whole_back.unwrap_or(0) == 0
     }
 
     fn is_split(&self) -> bool {
@@ -64,7 +64,7 @@ impl Window {
             cluster,
             unseen: 0,
             healed: false,
-            whole_touched: None,
+            whole_back: None,
         };
         let mut window = Self {
             target: target.clone(),
@@ -123,13 +123,11 @@ impl Window {
                         watched.healed = state == PageState::Huge
                     })?;
                 }
-                if let (Some(false), Some(start)) =
-                    (watched.whole_touched, watched.cluster.huge_page)
-                {
+                if let Some((counted, start)) = watched.whole_back.zip(watched.cluster.huge_page) {
                     let entries = pagemap.entries(&huge_page_at(start))?;
                     let back = entries.iter().filter(|entry| entry.holds_memory()).count();
-                    watched.whole_touched = Some(back > 0);
-                    faults += back;
+                    watched.whole_back = Some(back.max(counted));
+                    faults += back.saturating_sub(counted);
                 }
             }
             Ok(())
@@ -148,7 +146,7 @@ impl Window {
             for _ in 0..2 {
                 advise(&watched.cluster.process, &whole, Advice::PageOut)?;
             }
-            watched.whole_touched = Some(false);
+            watched.whole_back = Some(0);
         }
         Ok(())
     }
@@ -213,14 +211,12 @@ impl Window {
     /// Of the huge pages whose sample is quiet, the share that is idle throughout, erring low.
     fn share_confirmed_idle(&self) -> f64 {
         let quiet = self.watched.iter().filter(|w| !w.healed && w.cluster.pages.len() == w.drawn);
-        let probed: Vec<bool> = quiet.filter_map(|watched| watched.whole_touched).collect();
+        let probed: Vec<bool> = quiet.filter_map(|w| Some(w.whole_back? > 0)).collect();
         let idle = probed.iter().filter(|touched| !**touched).count();
         idle.saturating_sub(usize::from(idle < probed.len())) as f64 / probed.len().max(1) as f64
     }
 
-    /// Lets go of the idle pages, which are about to be evicted, and gives the huge pages that
-    /// they leave split.
-    pub fn release_quiet(&self) -> HugePages {
+    pub fn still_split(&self) -> HugePages {
         let mut split = HugePages::default();
         for watched in self.watched.iter().filter(|watched| watched.is_split()) {
             watched.cluster.huge_page.inspect(|&start| split.add(&watched.cluster.process, start));
@@ -247,14 +243,13 @@ impl Window {
 fn heal<'a>(split: impl Iterator<Item = &'a mut Watched>) -> u64 {
     let (mut places, mut brought_back) = (HugePages::default(), 0);
     for watched in split {
-        watched.healed = true;
         let Cluster { process, huge_page: Some(start), pages } = &watched.cluster else { continue };
         let entries = Pagemap::open(process).and_then(|map| map.entries(&huge_page_at(*start)));
         let missing = entries.iter().flatten().filter(|entry| !entry.is_present()).count();
         // With more missing than we paged out, the kernel has reclaimed it or a balloon has it.
-        if watched.whole_touched.is_some() || missing <= pages.len() {
+        if watched.whole_back.is_some() || missing <= pages.len() {
             places.add(process, *start);
-            brought_back += missing as u64;
+            (watched.healed, brought_back) = (true, brought_back + missing as u64);
         }
     }
     places.collapse();

@@ -4,16 +4,19 @@
 //! An unlocked file therefore belongs to a process that died. A file is JSON lines: a header,
 //! then a line for each change, and a line for each change that has been undone.
 
+mod recovery;
+
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
+pub use self::recovery::recover;
 use super::root::Root;
 use super::undo::Change;
 
@@ -189,112 +192,9 @@ fn cannot_undo(change: &Change, error: &io::Error) -> anyhow::Error {
     )
 }
 
-/// What [`recover`] did.
-#[derive(Debug, Default)]
-pub struct Recovery {
-    pub undone: Vec<Change>,
-    /// Journals that were left alone because their process is alive.
-    pub in_use: usize,
-    pub problems: Vec<anyhow::Error>,
-}
-
-/// Undoes the changes of every dead process that journalled in `state_dir`.
-pub fn recover(state_dir: &Path) -> Result<Recovery> {
-    let dir = state_dir.join("journal");
-    let mut recovery = Recovery::default();
-    let entries = match fs::read_dir(&dir) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(recovery),
-        entries => entries.with_context(|| format!("cannot read {}", dir.display()))?,
-    };
-    for path in entries.flatten().map(|entry| entry.path()) {
-        if path.extension().is_some_and(|extension| extension == EXTENSION)
-            && let Err(problem) = recover_file(&path, &mut recovery)
-        {
-            recovery.problems.push(problem.context(format!("journal {}", path.display())));
-        }
-    }
-    Ok(recovery)
-}
-
-fn recover_file(path: &Path, recovery: &mut Recovery) -> Result<()> {
-    let mut file = match File::open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        opened => opened.map_err(|error| anyhow!("{error}\nRun as root."))?,
-    };
-    match file.try_lock() {
-        Err(TryLockError::WouldBlock) => {
-            recovery.in_use += 1;
-            return Ok(());
-        }
-        locked => locked?,
-    }
-    let metadata = file.metadata()?;
-    if metadata.nlink() == 0 {
-        // Its owner replaced it, or another `undo` finished it, since it was opened.
-        return Ok(());
-    }
-    ensure!(
-        metadata.uid() == rustix::process::geteuid().as_raw(),
-        "it belongs to another user, so it is not trusted\nRun `overbook undo` as that user."
-    );
-    let mut raw = Vec::new();
-    file.read_to_end(&mut raw)?;
-    let (changes, damaged) = parse(&String::from_utf8_lossy(&raw))?;
-
-    let problems_before = recovery.problems.len();
-    for change in changes.into_values().rev() {
-        match change.undo() {
-            Ok(()) => recovery.undone.push(change),
-            Err(error) => recovery.problems.push(cannot_undo(&change, &error)),
-        }
-    }
-    if recovery.problems.len() > problems_before {
-        return Ok(());
-    }
-    if let Some(line) = damaged {
-        let kept = path.with_extension("damaged");
-        fs::rename(path, &kept)?;
-        bail!(
-            "line {line} is damaged; all that could be read is put back\n\
-             The file is kept as {}: check what that line changed, then delete it.",
-            kept.display()
-        );
-    }
-    Ok(fs::remove_file(path)?)
-}
-
-/// The changes that are still in force, and the number of the first damaged line.
-fn parse(text: &str) -> Result<(BTreeMap<u64, Change>, Option<usize>)> {
-    let mut lines = text.split_inclusive('\n').zip(1..);
-    let header = lines.next().and_then(|(line, _)| serde_json::from_str::<Header>(line).ok());
-    let mut damaged = (header.is_none() && !text.is_empty()).then_some(1);
-    if let Some(Header { version, .. }) = header {
-        ensure!(
-            version <= VERSION,
-            "it has format {version}, and this overbook reads up to {VERSION}\n\
-             Run `overbook undo` with the release that wrote it."
-        );
-    }
-    let mut changes = BTreeMap::new();
-    for (line, number) in lines {
-        match serde_json::from_str(line) {
-            Ok(Line::Made { id, change }) => drop(changes.insert(id, change)),
-            Ok(Line::Undone { undone }) => drop(changes.remove(&undone)),
-            Err(_) if line.ends_with('\n') => damaged = damaged.or(Some(number)),
-            Err(_) => tracing::warn!(
-                "a journal ends in a torn line, which is skipped: \
-                 a change is made only once its line is whole"
-            ),
-        }
-    }
-    if header.is_none_or(|header| header.boot_id != boot_id()) {
-        changes.retain(|_, change| change.survives_reboot());
-    }
-    Ok((changes, damaged))
-}
-
 #[cfg(test)]
 mod tests {
+    use super::recovery::parse;
     use super::*;
 
     /// A journal as a killed process leaves it, with a directory to remove for each name.
