@@ -39,7 +39,7 @@ pub struct Args {
     #[arg(long)]
     ages: bool,
 
-    /// Draw a heat map of each target's memory
+    /// Draw a heat map of each target's memory; this takes the probe tracker, which knows places
     #[arg(long)]
     map: bool,
 

@@ -66,6 +66,7 @@ impl Describer<'_> {
         let paused = self.pauses.left(&label);
         let (state, decision, fix) = self.standing(ward, paused, verdict.is_some());
         let refaults = self.reclaiming.refaults_per_minute(ward);
+        let taken = ward.last_action.as_ref().filter(|_| !self.dry_run);
         TargetStatus {
             target: label,
             saved_bytes: (memory.swapped_bytes - seen.relief).scale(1.0 - compression_cost),
@@ -79,7 +80,7 @@ impl Describer<'_> {
             stalled_seconds: seen.strain.stalled.as_secs_f64(),
             state,
             decision,
-            last_action: ward.last_action.as_ref().map(|(when, what)| self.step(*when, what)),
+            last_action: taken.map(|(when, what)| self.step(*when, what)),
             fix,
             paused_seconds: paused.map(|left| left.as_secs_f64()),
             packing: verdict.map(|verdict| PackingStatus {
@@ -199,9 +200,9 @@ fn more_that_fit(vms: Vec<(Bytes, Bytes)>, memory_room: Bytes, swap_room: Bytes)
         .iter()
         .fold((Bytes::ZERO, Bytes::ZERO), |(memory, swap), vm| (memory + vm.0, swap + vm.1));
     // Once swap is full, what would have gone there stays in memory.
-    let times = memory_room.share_of(in_memory);
+    let times = memory_room.share_of(in_memory.max(Bytes(1)));
     let times = times.min((memory_room + swap_room).share_of(in_memory + in_swap));
-    (in_memory > Bytes::ZERO).then_some((times * vms.len() as f64) as u64)
+    (in_memory + in_swap > Bytes::ZERO).then_some((times * vms.len() as f64) as u64)
 }
 
 #[cfg(test)]
@@ -213,6 +214,8 @@ mod tests {
         let vms = vec![(Bytes::gib(1), Bytes::gib(2)), (Bytes::gib(1), Bytes::gib(4))];
         assert_eq!(more_that_fit(vms.clone(), Bytes::gib(10), Bytes::gib(100)), Some(10));
         assert_eq!(more_that_fit(vms, Bytes::gib(10), Bytes::gib(6)), Some(4));
+        let all_in_swap = vec![(Bytes::ZERO, Bytes::gib(1))];
+        assert_eq!(more_that_fit(all_in_swap, Bytes::gib(1), Bytes::gib(2)), Some(3));
         assert_eq!(more_that_fit(Vec::new(), Bytes::gib(10), Bytes::ZERO), None);
     }
 }

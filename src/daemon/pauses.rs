@@ -82,9 +82,14 @@ impl Pauses {
             targets.is_empty() || self.stored.host.is_none(),
             "the whole host is paused\n`overbook resume --all` ends that."
         );
-        self.stored.host = None;
-        self.stored.targets.retain(|target, _| !targets.is_empty() && !targets.contains(target));
-        tracing::info!("{}: resumed", list(targets));
+        let chosen = |target: &String| targets.is_empty() || targets.contains(target);
+        let mut ended: Vec<String> =
+            self.stored.targets.keys().filter(|it| chosen(it)).cloned().collect();
+        self.stored.targets.retain(|target, _| !chosen(target));
+        ended.extend(self.stored.host.take().map(|_| list(&[])));
+        if !ended.is_empty() {
+            tracing::info!("{}: resumed", list(&ended));
+        }
         self.save();
         Ok(())
     }

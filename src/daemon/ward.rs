@@ -30,6 +30,7 @@ pub struct Ward {
     pub decision: Option<Decision>,
     /// When its duty, or the reason for its decision, last changed.
     pub since: Instant,
+    /// In a dry run, the last that would have been taken.
     pub last_action: Option<(Instant, Decision)>,
     /// With the key that the policy knows it by.
     pub worker: Option<(u64, Worker)>,
@@ -108,7 +109,7 @@ impl Ward {
         {
             worker.send(decision.action);
         }
-        if !dry_run && !matches!(decision.action, Action::Hold | Action::Measure) {
+        if !matches!(decision.action, Action::Hold | Action::Measure) {
             self.last_action = Some((Instant::now(), decision.clone()));
         }
         if self.decision.as_ref().is_none_or(|last| last.reason != decision.reason) {

@@ -13,7 +13,7 @@ use super::root::Root;
 pub enum Advice {
     /// Unmaps pages and writes them to swap. On disk swap they then wait in the swap cache.
     PageOut = 21,
-    /// On part of a huge page, this splits it.
+    /// Puts pages first in line for reclaim. On part of a huge page, this splits it.
     Cold = 20,
     /// Starts reading swapped pages into the swap cache.
     WillNeed = 3,

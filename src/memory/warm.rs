@@ -57,6 +57,8 @@ pub fn warm(target: &Target, request: &Request, stop: &Stop) -> Result<Warmed> {
         let runs: Vec<_> = runs.map(|run| run[0]..run[run.len() - 1] + page_size().0).collect();
         advise(&batch.process, &runs, Advice::WillNeed)?;
         fault_in(&batch.process, pages)?;
+        // That marked them as used, and the LRU would now take the guest's hot pages before them.
+        advise(&batch.process, &runs, Advice::Cold)?;
         warmed += needed;
         if request.at_most - warmed < page_size() {
             break;

@@ -38,6 +38,10 @@ fn scattered_base_pages_give_up_their_cold_part_and_warm_brings_it_back() {
     vm.cgroup.write(vm.cgroup.limit_file(), 4096 * MIB);
     assert_eq!(bytes(&vm.row("warm"), "swapped"), 0);
     assert!(rollup(vm.guest.pid(), "Rss") >= vm.size());
+    assert!(
+        vm.cgroup.stat("inactive_anon") > vm.cold() * 4 / 5,
+        "it looks hotter than what is hot"
+    );
     vm.guest.assert_intact();
 }
 

@@ -15,7 +15,7 @@ fn guests_are_served_as_they_come_and_an_all_hot_one_loses_nothing() {
     let host = TestCgroup::new();
     let mut busy = TestVm::start_in(host.child("busy"), "--memory 512M --hot 100%");
     let full = busy.cgroup.charge();
-    let mut daemon = Background::start(["run", "--cold-after", "2s", &host.target()]);
+    let mut daemon = Background::start(["run", "-v", "--cold-after", "2s", &host.target()]);
     daemon.wait_for_log("nothing more is cold");
 
     // Until it has filled its RAM even its hot set is idle, and would rightly be taken.
@@ -25,7 +25,7 @@ fn guests_are_served_as_they_come_and_an_all_hot_one_loses_nothing() {
     daemon.signal(Signal::CONT);
     let goal = late.size() - late.cold() * 9 / 10;
     daemon.wait_until("its cold memory gone", |_| late.cgroup.charge() < goal);
-    assert!(late.hot_refaulted() < 0.03);
+    assert!(late.hot_refaulted() < 0.03, "{}\n{}", daemon.log(), late.cgroup.read("memory.stat"));
     late.guest.assert_intact();
     let gone = format!("{}: gone", late.target());
     drop(late);
@@ -63,6 +63,9 @@ fn a_dry_run_says_what_it_would_do_and_takes_nothing() {
     let vm = TestVm::start("--memory 256M --hot 20%");
     let mut daemon = Background::start(["run", "--dry-run", "--cold-after", "1s", &vm.target()]);
     daemon.wait_for_log("would reclaim");
+    let row =
+        daemon.wait_for_row(&vm.target(), "what it would do", |row| row["state"] == "holding");
+    assert!(row["decision"]["action"] == "would reclaim" && row["last_action"].is_null(), "{row}");
     std::thread::sleep(Duration::from_secs(2));
     daemon.stop();
     assert!(vm.cgroup.charge() > vm.size());

@@ -43,7 +43,7 @@ pub struct Style {
 /// What a target has been given, and why.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
-    /// Empty while nothing is known of its threads.
+    /// Those of its packed threads, or else of its pinned ones. Empty while it has no threads.
     pub cpus: CpuSet,
     pub reason: Reason,
 }
@@ -244,11 +244,7 @@ impl Seat {
     ) -> Result<Verdict> {
         let mut cpus = CpuSet::default();
         let mut reason = if self.groups.is_empty() { Reason::NoThreads } else { Reason::Pinned };
-        for (group, placement) in self.groups.iter().zip(placements) {
-            if group.pinned {
-                cpus |= &group.allowed;
-                continue;
-            }
+        for (group, placement) in self.groups.iter().zip(placements).filter(|it| !it.0.pinned) {
             if let Some((tenant, journal)) = self.tenant.as_mut().zip(journal) {
                 tenant.place(journal, &group.allowed, &placement.cpus)?;
             }
@@ -257,6 +253,9 @@ impl Seat {
         }
         if let (Some(tenant), Some(journal), Some(slice)) = (&mut self.tenant, journal, slice) {
             tenant.set_turns(journal, slice)?;
+        }
+        if reason == Reason::Pinned {
+            cpus = self.groups.iter().map(|group| &group.allowed).collect();
         }
         Ok(Verdict { cpus, reason })
     }

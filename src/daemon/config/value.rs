@@ -109,14 +109,11 @@ pub fn target(text: &str) -> Result<Spec> {
 }
 
 pub fn parse_slice(text: &str) -> Result<Duration> {
-    let length = parse_duration(text)?;
-    ensure!(
-        length.is_zero() || (slice::SHORTEST..=slice::LONGEST).contains(&length),
-        "write {} to {}, or 0 for the kernel's own",
-        show_duration(slice::SHORTEST),
-        show_duration(slice::LONGEST)
-    );
-    Ok(length)
+    let fits = |it: &Duration| it.is_zero() || (slice::SHORTEST..=slice::LONGEST).contains(it);
+    parse_duration(text).ok().filter(fits).ok_or_else(|| {
+        let [shortest, longest] = [slice::SHORTEST, slice::LONGEST].map(show_duration);
+        anyhow!("write {shortest} to {longest}, or 0 for the kernel's own")
+    })
 }
 
 #[cfg(test)]

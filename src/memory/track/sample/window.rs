@@ -24,6 +24,8 @@ struct Watched {
     /// Pages that cannot be paged out, because another process or KSM shares them.
     unseen: usize,
     healed: bool,
+    /// khugepaged rebuilt it before any use was seen, so it says nothing either way.
+    lost: bool,
     /// Set once all of the huge page is paged out: how many of its pages have come back.
     whole_back: Option<usize>,
 }
@@ -64,6 +66,7 @@ impl Window {
             cluster,
             unseen: 0,
             healed: false,
+            lost: false,
             whole_back: None,
         };
         let mut window = Self {
@@ -122,6 +125,7 @@ impl Window {
                     pagemap.scan(&huge_page_at(start), |_, state| {
                         watched.healed = state == PageState::Huge
                     })?;
+                    watched.lost = watched.healed && pages + watched.unseen == watched.drawn;
                 }
                 if let Some((counted, start)) = watched.whole_back.zip(watched.cluster.huge_page) {
                     let entries = pagemap.entries(&huge_page_at(start))?;
@@ -167,10 +171,14 @@ impl Window {
         self.faults += heal(touched);
     }
 
+    fn telling(&self) -> impl Iterator<Item = &Watched> {
+        self.watched.iter().filter(|watched| !watched.lost)
+    }
+
     /// Notes what is idle now as idle for `age`, and sums up the window so far.
     pub fn reading_at(&mut self, age: Duration) -> Reading {
         let of_class = |huge: bool| {
-            let class = self.watched.iter().filter(|w| w.cluster.huge_page.is_some() == huge);
+            let class = self.telling().filter(|w| w.cluster.huge_page.is_some() == huge);
             estimate(&class.map(Watched::seen).collect::<Vec<_>>())
         };
         let (base, huge) = (of_class(false), of_class(true));
@@ -199,7 +207,7 @@ impl Window {
             address: watched.address,
             idle_share: idle_share(watched),
         };
-        Picks::new(self.watched.iter().map(pick).collect())
+        Picks::new(self.telling().map(pick).collect())
     }
 
     /// The share of the sample that could not be paged out. It counts as hot.
