@@ -1,6 +1,7 @@
 //! A target's counters: what it holds, what it costs the host, and how much it is suffering.
 
 use std::io;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use crate::linux::cgroup::Version;
@@ -11,6 +12,10 @@ use crate::linux::root::{Root, field};
 use crate::linux::swap::{areas, zram_occupied};
 use crate::target::Target;
 use crate::units::Bytes;
+
+/// The most pages that one fault reads from swap.
+static READAHEAD: LazyLock<u64> =
+    LazyLock::new(|| 1 << Root::host().value("/proc/sys/vm/page-cluster").unwrap_or(3u32).min(31));
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counters {
@@ -27,10 +32,12 @@ pub struct Counters {
 
 impl Counters {
     /// By the larger of two counters: under MGLRU one misses some, and the other misses
-    /// whatever readahead brings in.
+    /// whatever readahead brings in. But a neighbour's fault reads this target's pages ahead too,
+    /// where they lie together in swap, so no more count than its own faults could have read.
     pub fn refaults_since(&self, earlier: &Self) -> u64 {
         let major = self.major_faults.saturating_sub(earlier.major_faults);
-        major.max(self.anon_refaults.saturating_sub(earlier.anon_refaults))
+        let read = self.anon_refaults.saturating_sub(earlier.anon_refaults);
+        read.clamp(major, major.saturating_mul(*READAHEAD))
     }
 
     pub fn stalled_since(&self, earlier: &Self) -> Duration {
@@ -96,5 +103,20 @@ impl Compression {
     pub fn cost_since(&self, earlier: &Self, evicted: Bytes) -> Bytes {
         let swapped = (self.swap_used - earlier.swap_used).max(evicted);
         evicted.scale((self.occupied - earlier.occupied).share_of(swapped).min(1.0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_neighbour_reads_ahead_is_no_refault() {
+        let refaults = |major_faults, anon_refaults| {
+            Counters { major_faults, anon_refaults, ..Counters::default() }
+                .refaults_since(&Counters::default())
+        };
+        assert_eq!([refaults(0, 5000), refaults(10, 0)], [0, 10]);
+        assert_eq!(refaults(10, u64::MAX), 10 * *READAHEAD);
     }
 }

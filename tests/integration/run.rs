@@ -15,7 +15,7 @@ fn guests_are_served_as_they_come_and_an_all_hot_one_loses_nothing() {
     let host = TestCgroup::new();
     let mut busy = TestVm::start_in(host.child("busy"), "--memory 512M --hot 100%");
     let full = busy.cgroup.charge();
-    let mut daemon = Background::start(["run", "-v", "--cold-after", "2s", &host.target()]);
+    let mut daemon = Background::start(["run", "--cold-after", "2s", &host.target()]);
     daemon.wait_for_log("nothing more is cold");
 
     // Until it has filled its RAM even its hot set is idle, and would rightly be taken.
@@ -25,7 +25,7 @@ fn guests_are_served_as_they_come_and_an_all_hot_one_loses_nothing() {
     daemon.signal(Signal::CONT);
     let goal = late.size() - late.cold() * 9 / 10;
     daemon.wait_until("its cold memory gone", |_| late.cgroup.charge() < goal);
-    assert!(late.hot_refaulted() < 0.03, "{}\n{}", daemon.log(), late.cgroup.read("memory.stat"));
+    assert!(late.hot_refaulted() < 0.03, "{}", daemon.log());
     late.guest.assert_intact();
     let gone = format!("{}: gone", late.target());
     drop(late);
