@@ -106,7 +106,9 @@ impl Steward {
                 (progressed, in_vain) = (Instant::now(), 0);
             }
             in_vain += 1;
-            let paced = began + Duration::from_secs_f64(evicted.share_of(order.rate));
+            // No wait after the last step: the order would outlast its round, and miss the next.
+            let paid_for = if order.bytes - evicted < CRUMB { Bytes::ZERO } else { evicted };
+            let paced = began + Duration::from_secs_f64(paid_for.share_of(order.rate));
             let pause = if order.careful { CAREFUL_PAUSE } else { Duration::ZERO };
             let _ = self.stop.sleep(paced.saturating_duration_since(Instant::now()).max(pause));
         };
