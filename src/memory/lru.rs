@@ -45,7 +45,7 @@ impl Lru {
         const PATIENCE: Duration = Duration::from_secs(2);
         const STEP: Bytes = Bytes::kib(256);
         let (began, mut before) = (Instant::now(), self.memcg.stat()?);
-        while began.elapsed() < PATIENCE {
+        while began.elapsed() < PATIENCE && before.anon >= STEP {
             self.step(STEP)?;
             let after = self.memcg.stat()?;
             // Growth would hide what the step took.

@@ -171,8 +171,13 @@ fn ebizzy_has_the_stat_columns() {
 fn density_measures_guests_against_their_twins() {
     require!(is_root() && has_kvm(), NEEDS_KVM);
     // On a busy machine any guest may look slow, so none ends the run here.
-    for run in tiny("density --case thp --set stop_below=0%", "KVM microVMs", "fill_mib_per_second")
-    {
+    let density = |flags| {
+        tiny(&format!("density --set stop_below=0% {flags}"), "KVM microVMs", "fill_mib_per_second")
+    };
+    // With no limit, since huge pages in a full cgroup can bring the OOM killer.
+    let huge = density("--case thp --arm kernel --set memory= --set keep_free=10% --set guests=1");
+    assert!(value(&huge[0], "slowest_guest_percent") > 0.0, "{huge:?}");
+    for run in density("--case 4k") {
         assert!(value(&run, "guests_fit") <= 3.0 && value(&run, "deaths") == 0.0, "{run}");
         assert!(value(&run, "memory_mib") <= 72.0, "{run}");
     }

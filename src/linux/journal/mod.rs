@@ -9,7 +9,7 @@ mod recovery;
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -25,6 +25,8 @@ pub const DEFAULT_STATE_DIR: &str = "/var/lib/overbook";
 
 const VERSION: u32 = 1;
 const EXTENSION: &str = "jsonl";
+/// That of a file that is being written, and is not yet a journal.
+const DRAFT: &str = "draft";
 /// The file is rewritten once it has this many lines more than it has live changes.
 const SPARE_LINES: usize = 1024;
 
@@ -153,10 +155,16 @@ fn write_whole(path: &Path, live: &BTreeMap<u64, Change>) -> io::Result<(File, u
     for (&id, change) in live {
         text.extend(json_line(&Line::Made { id, change: change.clone() })?);
     }
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    file.as_file().lock()?;
-    file.write_all(&text)?;
-    Ok((file.persist(path)?, text.len() as u64))
+    loop {
+        let dir = path.parent().unwrap_or(path);
+        let mut file = tempfile::NamedTempFile::with_suffix_in(format!(".{DRAFT}"), dir)?;
+        file.as_file().lock()?;
+        // Until it was locked, an `undo` could take it for a dead process's, and remove it.
+        if file.as_file().metadata()?.nlink() > 0 {
+            file.write_all(&text)?;
+            return Ok((file.persist(path)?, text.len() as u64));
+        }
+    }
 }
 
 /// A journalled change, undone on drop.
@@ -210,6 +218,18 @@ mod tests {
         fs::copy(&journal.lock().path, &copy).unwrap();
         entries.into_iter().for_each(Entry::forget);
         copy
+    }
+
+    #[test]
+    fn a_draft_is_removed_unless_its_writer_is_alive() {
+        let state = tempfile::tempdir().unwrap();
+        fs::create_dir(state.path().join("journal")).unwrap();
+        let [dead, alive] =
+            ["dead", "alive"].map(|it| state.path().join(format!("journal/{it}.draft")));
+        let [_, writer] = [&dead, &alive].map(|path| File::create(path).unwrap());
+        writer.lock().unwrap();
+        assert!(recover(state.path()).unwrap().problems.is_empty());
+        assert!(!dead.exists() && alive.exists());
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::{EXTENSION, Header, Line, VERSION, boot_id, cannot_undo};
+use super::{DRAFT, EXTENSION, Header, Line, VERSION, boot_id, cannot_undo};
 use crate::linux::undo::Change;
 
 /// What [`recover`] did.
@@ -29,13 +29,22 @@ pub fn recover(state_dir: &Path) -> Result<Recovery> {
         entries => entries.with_context(|| format!("cannot read {}", dir.display()))?,
     };
     for path in entries.flatten().map(|entry| entry.path()) {
-        if path.extension().is_some_and(|extension| extension == EXTENSION)
+        if path.extension().is_some_and(|extension| extension == DRAFT) {
+            remove_if_abandoned(&path);
+        } else if path.extension().is_some_and(|extension| extension == EXTENSION)
             && let Err(problem) = recover_file(&path, &mut recovery)
         {
             recovery.problems.push(problem.context(format!("journal {}", path.display())));
         }
     }
     Ok(recovery)
+}
+
+/// No change rests on a draft: until it takes its place, the file before it is the journal.
+fn remove_if_abandoned(draft: &Path) {
+    if let Some(_locked) = File::open(draft).ok().filter(|file| file.try_lock().is_ok()) {
+        let _ = fs::remove_file(draft);
+    }
 }
 
 fn recover_file(path: &Path, recovery: &mut Recovery) -> Result<()> {
