@@ -23,7 +23,7 @@ fn a_command_runs_among_the_hosts_files_and_its_results_come_back() {
         test -c /dev/kvm; test -e /sys/kernel/debug/lru_gen; test -d /sys/devices/system/node/node1
         grep -qw memory /sys/fs/cgroup/cgroup.subtree_control; grep -q /dev/vd /proc/swaps
         modprobe zram; test -b /dev/zram0
-        echo kept > "$1/result"
+        for line in kept once; do echo $line >> "$1/result"; sync; done
         sleep 1000 &
         seq 100000; echo complaint > /dev/stderr; exit 42"#;
     let out_dir = out.path().to_str().unwrap();
@@ -36,7 +36,7 @@ fn a_command_runs_among_the_hosts_files_and_its_results_come_back() {
     assert!(
         finished.stdout == format!("from the host\n6.12\ntwo\nlines\na 'quoted' $word\n{numbers}")
     );
-    assert_eq!(fs::read_to_string(out.path().join("result")).unwrap(), "kept\n");
+    assert_eq!(fs::read_to_string(out.path().join("result")).unwrap(), "kept\nonce\n");
     assert_eq!(fs::read_dir(here.path()).unwrap().count(), 1);
 }
 
