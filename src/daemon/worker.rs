@@ -18,7 +18,8 @@ use crate::memory::track::{Plan, TrackerKind};
 use crate::target::Target;
 use crate::units::Bytes;
 
-/// How often the counters are read while nothing else is done.
+/// How often the counters are read while nothing else is done; or twice a window, so that a
+/// back-off does not run out while the refaults go on.
 const GLANCE_EVERY: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(16);
@@ -136,6 +137,7 @@ impl Job {
             not_before: None,
             pretended: Pretended::default(),
         };
+        let glance = GLANCE_EVERY.min(self.plan.window / 2);
         let mut action = Some(Action::Measure);
         while !self.stop.requested() {
             match action {
@@ -147,8 +149,7 @@ impl Job {
             }
             self.publish(&mut shift, action.is_some());
             let wakes = [shift.steward.next_look(), shift.not_before];
-            let wake =
-                wakes.into_iter().flatten().fold(Instant::now() + GLANCE_EVERY, Instant::min);
+            let wake = wakes.into_iter().flatten().fold(Instant::now() + glance, Instant::min);
             action = match self.next_action(wake) {
                 Err(RecvTimeoutError::Disconnected) => break,
                 received => received.ok(),
