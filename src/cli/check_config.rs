@@ -8,8 +8,6 @@ use serde_json::{Map, Value, json};
 
 use super::output;
 use crate::daemon::config::{Care, Config, DEFAULT_CONFIG, Rule, Settings};
-use crate::linux::meminfo::MemInfo;
-use crate::linux::root::Root;
 use crate::target::{Finder, Target};
 use crate::units::{Amount, show_duration};
 
@@ -29,7 +27,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let settings = Settings::new(&Config::default(), Config::read(&args.config)?);
-    settings.check_against(MemInfo::read(&Root::host())?.total)?;
+    settings.check_against_host()?;
     if args.quiet {
         return Ok(ExitCode::SUCCESS);
     }

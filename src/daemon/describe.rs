@@ -130,7 +130,9 @@ impl Describer<'_> {
 
     fn step(&self, when: Instant, decision: &Decision) -> Step {
         let action = match (decision.action, &decision.reason) {
-            (Action::Hold, Reason::Measuring) => Action::Measure.to_string(),
+            (Action::Hold, Reason::Measuring | Reason::StillReturning) => {
+                Action::Measure.to_string()
+            }
             // Between two orders.
             (Action::Hold, Reason::Idle(_) | Reason::Short(_)) => "reclaim".into(),
             (action, _) => action.to_string(),
@@ -146,7 +148,7 @@ impl Describer<'_> {
 
 fn state_of(reason: &Reason) -> State {
     match reason {
-        Reason::Measuring => State::Measuring,
+        Reason::Measuring | Reason::StillReturning => State::Measuring,
         Reason::Idle(_) | Reason::Short(_) | Reason::Queued => State::Reclaiming,
         Reason::Refaults | Reason::Pressure => State::BackingOff,
         Reason::SwapFull => State::Blocked,

@@ -39,8 +39,6 @@ use self::status::Status;
 use self::systemd::Systemd;
 use crate::cpu::pack::Style;
 use crate::linux::journal::Journal;
-use crate::linux::meminfo::MemInfo;
-use crate::linux::root::Root;
 use crate::linux::signals::Stop;
 
 /// What the command line says. A reload does not change it.
@@ -151,7 +149,7 @@ impl Daemon {
 
     /// All that can fail comes first, so that a failure leaves the old settings running.
     fn apply(&mut self, settings: Settings) -> Result<()> {
-        settings.check_against(MemInfo::read(&Root::host())?.total)?;
+        settings.check_against_host()?;
         if !settings.dry_run && self.journal.is_none() {
             self.journal = Some(Journal::open(&self.invocation.state_dir)?);
         }

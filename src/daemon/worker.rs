@@ -29,7 +29,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(16);
 pub struct Report {
     pub seen: Observation,
     pub tracker: Option<TrackerKind>,
-    /// From the last window that ended, for display while the next one is open.
+    /// From the last whole window, for display while the next one is open.
     pub settled: Option<Reading>,
     /// Empty unless the tracker knows each page's age.
     pub page_ages: Vec<PageAges>,
@@ -195,8 +195,8 @@ impl Job {
 
         let mut desk = self.desk.lock();
         desk.pending &= !acted;
-        let settled =
-            reading.filter(|_| seen.phase == Phase::Measured).or(desk.report.settled.take());
+        let whole = |reading: &Reading| seen.phase == Phase::Measured || reading.still_returning;
+        let settled = reading.filter(whole).or(desk.report.settled.take());
         desk.report = Report {
             seen: seen.clone(),
             tracker: Some(steward.tracker()),

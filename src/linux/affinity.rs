@@ -15,7 +15,7 @@ type Mask = [c_ulong; (MASK_BITS / c_ulong::BITS) as usize];
 const NO_CPUS: Mask = [0; (MASK_BITS / c_ulong::BITS) as usize];
 
 /// A thread inherits its settings before it can be listed, so one pass is not enough.
-pub const MOST_UNDO_PASSES: usize = 20;
+const MOST_UNDO_PASSES: usize = 20;
 
 /// What the kernel takes for the caller.
 pub const THIS_THREAD: Pid = Pid(0);
@@ -87,6 +87,29 @@ pub fn is_real_time(tid: Pid) -> bool {
 pub fn has_exited(tid: Pid, error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::NotFound
         || get(tid).is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH))
+}
+
+/// Calls `put_back` on each thread that `list` gives, with its note, until a pass finds none to
+/// put back. A failure does not stop the rest.
+pub fn undo_in_passes<T>(
+    mut list: impl FnMut() -> io::Result<Vec<(Pid, T)>>,
+    put_back: impl Fn(Pid, T) -> io::Result<bool>,
+) -> io::Result<()> {
+    let mut outcome = Ok(());
+    for _ in 0..MOST_UNDO_PASSES {
+        let mut any_put_back = false;
+        for (tid, note) in list()? {
+            match put_back(tid, note) {
+                Ok(put_back) => any_put_back |= put_back,
+                Err(error) if has_exited(tid, &error) => {}
+                Err(error) => outcome = Err(error),
+            }
+        }
+        if !any_put_back {
+            break;
+        }
+    }
+    outcome
 }
 
 /// Keeps the thread that made it on some CPUs, until it is dropped.

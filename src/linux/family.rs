@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
-use super::affinity::{MOST_UNDO_PASSES, get, has_exited, stems_from, unpin, unpinned};
+use super::affinity::{get, stems_from, undo_in_passes, unpin, unpinned};
 use super::cpus::CpuSet;
 use super::process::{Pid, Process, Stat};
 use super::{cgroup, cpu_time, root};
@@ -108,24 +108,13 @@ impl Narrowed {
 
     pub fn undo(&self) -> io::Result<()> {
         let mut seen = BTreeSet::new();
-        let mut outcome = Ok(());
-        for _ in 0..MOST_UNDO_PASSES {
+        let list = || {
             let Threads { own, descendants } = self.family.threads(|_| true);
             let strays = self.threads.iter().map(|(tid, _)| (*tid, false));
             let family = own.into_iter().chain(descendants).map(|tid| (tid, true));
-            let mut any_put_back = false;
-            for (tid, in_family) in family.chain(strays).filter(|(tid, _)| seen.insert(*tid)) {
-                match self.put_back(tid, in_family) {
-                    Ok(put_back) => any_put_back |= put_back,
-                    Err(error) if has_exited(tid, &error) => {}
-                    Err(error) => outcome = Err(error),
-                }
-            }
-            if !any_put_back {
-                break;
-            }
-        }
-        outcome
+            Ok(family.chain(strays).filter(|(tid, _)| seen.insert(*tid)).collect())
+        };
+        undo_in_passes(list, |tid, in_family| self.put_back(tid, in_family))
     }
 
     fn put_back(&self, tid: Pid, in_family: bool) -> io::Result<bool> {

@@ -1,11 +1,12 @@
 //! How long a thread may run before another on its CPU gets a turn (Linux 6.12).
 
 use std::io;
+use std::iter::repeat;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::affinity::{MOST_UNDO_PASSES, has_exited};
+use super::affinity::undo_in_passes;
 use super::process::{Pid, Process, all_pids};
 
 /// The kernel's bounds are 100 µs and 100 ms. Below this, a slice is no longer than its own.
@@ -84,21 +85,9 @@ impl Slice {
     /// Looks at every thread on the host, since an heir can be anywhere by now.
     pub fn undo(self) -> io::Result<()> {
         let threads = |pid| Process::open(pid).ok()?.thread_ids().ok();
-        let mut outcome = Ok(());
-        for _ in 0..MOST_UNDO_PASSES {
-            let mut any_taken = false;
-            for tid in all_pids()?.into_iter().filter_map(threads).flatten() {
-                match self.take_back(tid) {
-                    Ok(taken) => any_taken |= taken,
-                    Err(error) if has_exited(tid, &error) => {}
-                    Err(error) => outcome = Err(error),
-                }
-            }
-            if !any_taken {
-                break;
-            }
-        }
-        outcome
+        let list =
+            || Ok(all_pids()?.into_iter().filter_map(threads).flatten().zip(repeat(())).collect());
+        undo_in_passes(list, |tid, ()| self.take_back(tid))
     }
 }
 

@@ -34,9 +34,10 @@ impl Counters {
     /// By the larger of two counters: under MGLRU one misses some, and the other misses
     /// whatever readahead brings in. But a neighbour's fault reads this target's pages ahead too,
     /// where they lie together in swap, so no more count than its own faults could have read.
-    pub fn refaults_since(&self, earlier: &Self) -> u64 {
-        let major = self.major_faults.saturating_sub(earlier.major_faults);
-        let read = self.anon_refaults.saturating_sub(earlier.anon_refaults);
+    /// `excused` faults are left out, with what they read ahead.
+    pub fn refaults_since(&self, earlier: &Self, excused: u64) -> u64 {
+        let major = self.major_faults.saturating_sub(earlier.major_faults + excused);
+        let read = self.anon_refaults.saturating_sub(earlier.anon_refaults + excused);
         read.clamp(major, major.saturating_mul(*READAHEAD))
     }
 
@@ -114,9 +115,15 @@ mod tests {
     fn what_a_neighbour_reads_ahead_is_no_refault() {
         let refaults = |major_faults, anon_refaults| {
             Counters { major_faults, anon_refaults, ..Counters::default() }
-                .refaults_since(&Counters::default())
+                .refaults_since(&Counters::default(), 0)
         };
         assert_eq!([refaults(0, 5000), refaults(10, 0)], [0, 10]);
         assert_eq!(refaults(10, u64::MAX), 10 * *READAHEAD);
+    }
+
+    #[test]
+    fn what_an_excused_fault_reads_ahead_is_no_refault() {
+        let now = Counters { major_faults: 10, anon_refaults: 80, ..Counters::default() };
+        assert_eq!(now.refaults_since(&Counters::default(), 10), 0);
     }
 }

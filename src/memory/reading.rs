@@ -37,6 +37,8 @@ pub struct Reading {
     pub mixed_huge: Bytes,
     /// The cold part of those, which only splitting them can free.
     pub stranded: Bytes,
+    /// What looks idle keeps coming back into use, so the window goes on past its usual end.
+    pub still_returning: bool,
 }
 
 impl Reading {

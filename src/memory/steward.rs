@@ -18,8 +18,10 @@ use crate::linux::signals::Stop;
 use crate::target::Target;
 use crate::units::{Bytes, Pages};
 
-/// Less is no growth worth measuring afresh for, however small the target.
-const GROWTH: Bytes = Bytes::mib(16);
+/// A target is measured afresh once it has grown by this share and this size together.
+const GROWTH: (f64, Bytes) = (1.0 / 8.0, Bytes::mib(16));
+/// Early in a window little is lost by beginning again, so this part of that growth is enough.
+const EARLY_GROWTH: f64 = 1.0 / 4.0;
 
 /// What a target has been through since it was first watched.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,6 +42,9 @@ pub struct Steward {
     strain: Strain,
     reading: Option<Reading>,
     next_look: Option<Instant>,
+    began: Instant,
+    /// It is why this window began. Only once, or a target that keeps growing is never measured.
+    grew_a_little: bool,
     held_at_begin: Bytes,
     swapped_at_begin: Bytes,
     evicted_since_begin: Bytes,
@@ -66,6 +71,8 @@ impl Steward {
             strain: Strain::default(),
             reading: None,
             next_look: None,
+            began: Instant::now(),
+            grew_a_little: false,
             held_at_begin: Bytes::ZERO,
             swapped_at_begin: Bytes::ZERO,
             evicted_since_begin: Bytes::ZERO,
@@ -97,7 +104,8 @@ impl Steward {
         self.held_at_begin = self.counters()?.held;
         self.evicted_since_begin = Bytes::ZERO;
         let first_look = self.tracker.begin()?;
-        self.next_look = Some(Instant::now() + first_look);
+        self.began = Instant::now();
+        self.next_look = Some(self.began + first_look);
         Ok(())
     }
 
@@ -108,8 +116,12 @@ impl Steward {
 
     /// As when a VM boots. A window that began before says little about what is there now.
     pub fn has_outgrown_window(&mut self) -> Result<bool> {
-        let grown = self.held_at_begin.scale(1.125) + self.swapped_at_begin + GROWTH;
-        Ok(self.counters()?.held > grown)
+        let growth = self.counters()?.held - (self.held_at_begin + self.swapped_at_begin);
+        let much = self.held_at_begin.scale(GROWTH.0) + GROWTH.1;
+        let early = self.began.elapsed() < self.plan.window / 2;
+        let a_little = early && !self.grew_a_little && growth > much.scale(EARLY_GROWTH);
+        self.grew_a_little = (self.grew_a_little && early || a_little) && growth <= much;
+        Ok(a_little || growth > much)
     }
 
     pub fn look(&mut self) -> Result<()> {
@@ -152,8 +164,9 @@ impl Steward {
         }
         let now = now?;
         let stalled = now.stalled_since(&self.counters) > Duration::ZERO;
-        let own_faults = self.tracker.own_faults(stalled || now.refaults_since(&self.counters) > 0);
-        self.strain.refaults += now.refaults_since(&self.counters).saturating_sub(own_faults);
+        let faulted = now.refaults_since(&self.counters, 0) > 0;
+        let own_faults = self.tracker.own_faults(stalled || faulted);
+        self.strain.refaults += now.refaults_since(&self.counters, own_faults);
         self.evicted_since_begin -= Pages(own_faults).bytes();
         if own_faults == 0 {
             self.strain.stalled += now.stalled_since(&self.counters);

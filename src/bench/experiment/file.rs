@@ -69,7 +69,7 @@ tables! {
         pub pages: Option<Setting>,
         pub duty: Option<Setting>,
         pub write: Option<Setting>,
-    pub twins: Option<Setting>,
+        pub twins: Option<Setting>,
         pub warm_up: Option<Setting>,
         pub duration: Option<Setting>,
         pub arrive_every: Option<Setting>,
@@ -83,6 +83,7 @@ tables! {
         pub check: Option<Setting>,
         pub speed_pattern: Option<Setting>,
         pub speed_unit: String,
+        pub twins: Option<Setting>,
     }
 
     pub struct Figure {

@@ -173,6 +173,12 @@ impl Resolver<'_> {
         let no_command =
             || self.mistake(table, "the script has nothing to run\nAdd run = \"COMMAND\".");
         let memory = scope.get(&file.guests.memory, memory_size)?;
+        let twins = scope.get(&script.twins, str::parse)?.unwrap_or(false);
+        if let Some(setting) = script.twins.as_ref().filter(|_| twins && in_qemu) {
+            let cause =
+                "a QEMU guest cannot have a twin\nLeave twins off, or use way = \"process\".";
+            return Err(self.mistake(setting, cause));
+        }
         Ok(Script {
             prepare: scope.string(&script.prepare)?.unwrap_or_default(),
             run: scope.string(&script.run)?.ok_or_else(no_command)?,
@@ -180,6 +186,7 @@ impl Resolver<'_> {
             readings: found_in_output.map(reading).collect::<Result<_>>()?,
             speed_pattern: scope.get(&script.speed_pattern, pattern)?,
             speed_unit: script.speed_unit.clone(),
+            twins,
             memory,
             qemu: in_qemu.then(|| self.qemu(memory)).transpose()?,
         })

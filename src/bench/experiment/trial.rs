@@ -85,6 +85,8 @@ pub struct Script {
     pub readings: Vec<Reading>,
     pub speed_pattern: Option<Regex>,
     pub speed_unit: String,
+    /// Whether `run` is timed against twins, instead of being read for figures.
+    pub twins: bool,
     pub memory: Option<Bytes>,
     pub qemu: Option<Qemu>,
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::stage::{Stage, guest_name};
+use super::stage::{Role, Stage};
 use crate::bench::experiment::trial::Chase;
 use crate::bench::figures;
 use crate::linux::signals::Interrupted;
@@ -25,7 +25,7 @@ pub struct Collapsed {
 }
 
 pub fn spec(chase: &Chase, number: u32) -> GuestSpec {
-    GuestSpec { name: Some(guest_name(number)), seed: number.into(), ..chase.guest.clone() }
+    GuestSpec { name: Some(Role::Guest.name(number)), seed: number.into(), ..chase.guest.clone() }
 }
 
 struct Member {
@@ -42,7 +42,7 @@ pub struct Fleet(Vec<Member>);
 impl Fleet {
     pub fn start(&mut self, stage: &mut Stage, chase: &Chase) -> Result<()> {
         let mut command = spec(chase, self.0.len() as u32 + 1).command();
-        stage.admit(&mut command)?;
+        stage.admit(Role::Guest, &mut command)?;
         stage.run.speed.unit = "hops/s".into();
         stage.run.values.entry(figures::DEATHS.into()).or_default();
         let guest = Guest::start(command)?;
@@ -122,7 +122,8 @@ impl Fleet {
     /// One guest at a time, each making room for the next as it goes.
     pub fn verify(mut self, stage: &mut Stage) -> Result<()> {
         stage.wind_down()?;
-        self.set_duty(stage, 0.0)?;
+        (0..self.0.len())
+            .try_for_each(|at| self.ask(stage, at, Duration::MAX, |it| it.set_duty(0.0)))?;
         while let Some(at) = self.0.len().checked_sub(1) {
             let found = self.ask(stage, at, Duration::MAX, Guest::verify)?;
             let (guest, bad) = (at + 1, found.bad_pages);

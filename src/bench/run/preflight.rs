@@ -90,7 +90,10 @@ fn check_trial(trial: &Trial, memory: &MemInfo) -> Result<()> {
             let twins = trial.demand().filter(|_| chase.twins).unwrap_or_default();
             resident = resident.map(|guests| guests + twins);
         }
-        Work::Script(script) => script.qemu.iter().try_for_each(qemu::check)?,
+        Work::Script(script) => {
+            script.qemu.iter().try_for_each(qemu::check)?;
+            resident = resident.map(|guests| guests.scale(copies(trial)));
+        }
     }
     let (needed, available) = (resident.unwrap_or_default(), memory.available);
     ensure!(
@@ -104,6 +107,11 @@ fn check_trial(trial: &Trial, memory: &MemInfo) -> Result<()> {
     Ok(())
 }
 
+/// A script's twins take as much memory and swap again.
+fn copies(trial: &Trial) -> f64 {
+    if matches!(trial.work, Work::Script(Script { twins: true, .. })) { 2.0 } else { 1.0 }
+}
+
 /// A page keeps its slot for a while after it is read back, so all of a guest may be in swap.
 fn swap_needed(trial: &Trial) -> Bytes {
     let reclaims = match &trial.controller {
@@ -113,7 +121,7 @@ fn swap_needed(trial: &Trial) -> Bytes {
     };
     let unknown = trial.host_memory.unwrap_or(USUAL_SWAP);
     let swaps = reclaims || trial.host_memory.is_some();
-    if swaps { trial.demand().unwrap_or(unknown).scale(1.25) } else { Bytes::ZERO }
+    if swaps { trial.demand().unwrap_or(unknown).scale(1.25 * copies(trial)) } else { Bytes::ZERO }
 }
 
 /// A temporary swap file, if the host's own swap is too small.

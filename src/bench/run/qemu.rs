@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::pinning::on_cpus;
 use super::script::whole_text;
-use super::stage::{Stage, guest_name};
+use super::stage::{Role, Stage};
 use crate::bench::experiment::Need;
 use crate::bench::experiment::trial::{Qemu, Script, Trial, Work};
 use crate::linux::cpus::CpuSet;
@@ -53,7 +53,7 @@ pub fn check(qemu: &Qemu) -> Result<()> {
 }
 
 fn lab(qemu: &Qemu, accel: Accel, number: u32, script: String) -> Lab {
-    let hardware = Hardware::new(&guest_name(number), qemu.machine, accel, qemu.memory);
+    let hardware = Hardware::new(&Role::Guest.name(number), qemu.machine, accel, qemu.memory);
     let hardware = Hardware { cpus: qemu.vcpus, host_node: qemu.numa_node, ..hardware };
     Lab {
         root_image: qemu.disk.clone(),
@@ -133,7 +133,7 @@ impl Kernels {
         let text = whole_text(script, &in_guest(&std::env::current_exe()?), number)?;
         let directory = in_guest(&stage.session.plan.dir.canonicalize()?);
         let mut prepared = Lab { directory, ..lab(qemu, *accel, number, text) }.prepare(kernel)?;
-        stage.admit(prepared.command.args(&qemu.arguments))?;
+        stage.admit(Role::Guest, prepared.command.args(&qemu.arguments))?;
         match qemu.numa_node.map(node_cpus).transpose()? {
             Some(cpus) => on_cpus(&cpus, || prepared.start()),
             None => prepared.start(),

@@ -1,5 +1,6 @@
 //! What surrounds the guests of one run: their cgroups, the arm's controller, and the measuring.
 
+use std::fmt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,44 @@ use crate::linux::root::Root;
 use crate::linux::scratch::ScratchCgroup;
 use crate::units::{Bytes, show_duration};
 
+#[derive(Clone, Copy)]
+pub enum Role {
+    Guest,
+    /// Out of the controller's reach, and of the figures.
+    Twin,
+}
+
+impl Role {
+    pub fn name(self, number: u32) -> String {
+        format!("{self}-{number}")
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Guest => "guest",
+            Self::Twin => "twin",
+        })
+    }
+}
+
+/// A cgroup that stands for a host, and one below it for each guest. Those are dropped first.
+struct Host {
+    guests: Vec<ScratchCgroup>,
+    whole: ScratchCgroup,
+}
+
+impl Host {
+    fn new(session: &Session, trial: &Trial) -> Result<Self> {
+        let whole = ScratchCgroup::create(&session.journal, "bench")?;
+        if let Some(limit) = trial.host_memory {
+            whole.limit(limit)?;
+        }
+        Ok(Self { guests: Vec::new(), whole })
+    }
+}
+
 /// Its fields are dropped in this order: first whatever reads the cgroups.
 pub struct Stage<'a> {
     pub session: &'a Session<'a>,
@@ -27,32 +66,34 @@ pub struct Stage<'a> {
     window: Option<(Counters, Option<Duration>)>,
     monitor: Monitor,
     controller: Option<Running>,
-    guests: Vec<ScratchCgroup>,
-    host: ScratchCgroup,
+    host: Host,
+    twins_host: Option<Host>,
 }
 
 impl<'a> Stage<'a> {
     pub fn new(session: &'a Session, trial: &'a Trial) -> Result<Self> {
-        let host = ScratchCgroup::create(&session.journal, "bench")?;
-        if let Some(limit) = trial.host_memory {
-            host.limit(limit)?;
-        }
-        let controller = Running::start(&trial.controller, host.memcg(), session)?;
+        let host = Host::new(session, trial)?;
+        let controller = Running::start(&trial.controller, host.whole.memcg(), session)?;
         let began = Instant::now();
-        let monitor = Monitor::start(host.memcg(), began)?;
-        let (run, window, guests) = (Run::default(), None, Vec::new());
-        Ok(Self { session, trial, run, began, window, monitor, controller, guests, host })
+        let monitor = Monitor::start(host.whole.memcg(), began)?;
+        let (run, window, twins_host) = (Run::default(), None, None);
+        Ok(Self { session, trial, run, began, window, monitor, controller, host, twins_host })
     }
 
     pub fn memcg(&self) -> &Memcg {
-        self.host.memcg()
+        self.host.whole.memcg()
     }
 
-    /// Makes `command` start in a cgroup of its own, as the next guest.
-    pub fn admit(&mut self, command: &mut Command) -> Result<()> {
-        let cgroup = self.host.child(&guest_name(self.guests.len() as u32 + 1))?;
+    /// Makes `command` start in a cgroup of its own, as the next guest or twin.
+    pub fn admit(&mut self, role: Role, command: &mut Command) -> Result<()> {
+        let host = match (role, &mut self.twins_host) {
+            (Role::Guest, _) => &mut self.host,
+            (Role::Twin, Some(host)) => host,
+            (Role::Twin, none) => none.insert(Host::new(self.session, self.trial)?),
+        };
+        let cgroup = host.whole.child(&role.name(host.guests.len() as u32 + 1))?;
         cgroup.enclose(command)?;
-        self.guests.push(cgroup);
+        host.guests.push(cgroup);
         Ok(())
     }
 
@@ -114,7 +155,7 @@ impl<'a> Stage<'a> {
         self.monitor.stop();
         self.controller.take().map_or(Ok(()), Running::stop)?;
         if let Some(limit) = self.trial.host_memory {
-            self.host.limit(limit + MemInfo::read(&Root::host())?.available.scale(0.5))?;
+            self.host.whole.limit(limit + MemInfo::read(&Root::host())?.available.scale(0.5))?;
         }
         Ok(())
     }
@@ -127,10 +168,6 @@ impl<'a> Stage<'a> {
         run.speed.points = thinned(run.speed.points);
         run
     }
-}
-
-pub fn guest_name(number: u32) -> String {
-    format!("guest-{number}")
 }
 
 /// A run of hours is stored with no more points than a plot can show.

@@ -66,6 +66,9 @@ fn steps(trial: &Trial, kernels: &Kernels) -> Vec<String> {
                     format!("# {title}:\n{}", prompted("GUEST", commands))
                 }),
             );
+            let twins = "# Twins do the same, with as much memory and no controller. In the\n\
+                         # measured part they and the guests take short turns.";
+            steps.extend(script.twins.then(|| twins.into()));
         }
     }
     steps.extend(

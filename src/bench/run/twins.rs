@@ -9,12 +9,12 @@ use anyhow::{Context, Result};
 
 use super::fleet::{Fleet, spec};
 use super::pinning::{cpus_for, on_cpus};
-use super::stage::Stage;
+use super::stage::{Role, Stage};
 use crate::bench::experiment::trial::Chase;
 use crate::linux::signals::Stop;
 use crate::load::guest::{Backing, Guest, GuestSpec};
 
-const TURN: Duration = Duration::from_millis(125);
+pub const TURN: Duration = Duration::from_millis(125);
 
 /// They run only in their turns.
 pub struct Twins {
@@ -37,7 +37,7 @@ pub fn ratio(pairs: &[Pair]) -> f64 {
 impl Twins {
     pub fn start(chase: &Chase, pages: Backing, count: usize, stop: &Stop) -> Result<Self> {
         let start = |at: usize| {
-            let (name, alike) = (Some(format!("twin-{}", at + 1)), spec(chase, at as u32 + 1));
+            let (name, alike) = (Some(Role::Twin.name(at as u32 + 1)), spec(chase, at as u32 + 1));
             let command = GuestSpec { name, pages, duty: 0.0, ..alike }.command();
             let mut guest = on_cpus(&cpus_for(chase, at)?, || Guest::start(command))?;
             guest.wait_ready(stop).map(|_| guest)

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::value::{self, Pattern, amount, list, parse_listen, parse_slice, switch, text};
+use super::value::{self, Pattern, list, parse_listen, parse_slice, switch, text};
 use super::{Config, HostKeys, Rule, TargetKeys};
 use crate::linux::group::Group;
 use crate::memory::track::SHORTEST_WINDOW;
@@ -31,8 +31,8 @@ const HOST_KEYS: &[Key<HostKeys>] = &[
     }),
     ("firecracker", |keys, value| set(&mut keys.firecracker, switch(value)?)),
     ("dry-run", |keys, value| set(&mut keys.dry_run, switch(value)?)),
-    ("keep-free", |keys, value| set(&mut keys.keep_free, amount(value)?)),
-    ("daily-swap-writes", |keys, value| set(&mut keys.daily_swap_writes, amount(value)?)),
+    ("keep-free", |keys, value| set(&mut keys.keep_free, text(value)?.parse()?)),
+    ("daily-swap-writes", |keys, value| set(&mut keys.daily_swap_writes, text(value)?.parse()?)),
     ("fill", |keys, value| {
         let fill = text(value)?.trim().parse().ok();
         set(&mut keys.fill, fill.context("write a whole number of threads, 1 or more")?)
@@ -52,7 +52,7 @@ const TARGET_KEYS: &[Key<TargetKeys>] = &[
         ensure!(window >= SHORTEST_WINDOW, "the shortest is {}", show_duration(SHORTEST_WINDOW));
         set(&mut keys.cold_after, window)
     }),
-    ("floor", |keys, value| set(&mut keys.floor, amount(value)?)),
+    ("floor", |keys, value| set(&mut keys.floor, text(value)?.parse()?)),
     ("refault-budget", |keys, value| set(&mut keys.refault_budget, parse_share(&text(value)?)?)),
     ("pressure-budget", |keys, value| set(&mut keys.pressure_budget, parse_share(&text(value)?)?)),
     ("priority", |keys, value| {

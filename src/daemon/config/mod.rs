@@ -14,6 +14,8 @@ use crate::cpu::pack::{DEFAULT_SLICE, Style};
 use crate::cpu::topology::Fill;
 use crate::linux::group::Group;
 use crate::linux::journal::DEFAULT_STATE_DIR;
+use crate::linux::meminfo::MemInfo;
+use crate::linux::root::Root;
 use crate::memory::policy::{HostLimits, Limits};
 use crate::memory::track::TrackerKind;
 use crate::target::{Selection, Spec, Target};
@@ -155,9 +157,9 @@ impl Settings {
         }
     }
 
-    /// Fails if no host with this much RAM could meet them.
-    pub fn check_against(&self, ram: Bytes) -> Result<()> {
-        let keep_free = self.host.keep_free;
+    /// Fails if this host could never meet them.
+    pub fn check_against_host(&self) -> Result<()> {
+        let (keep_free, ram) = (self.host.keep_free, MemInfo::read(&Root::host())?.total);
         ensure!(
             keep_free.of(ram) < ram,
             "keep-free is {keep_free} and this host has {ram}, so it would always be short\n\

@@ -13,7 +13,7 @@ use crate::linux::slice;
 use crate::memory::track::TrackerKind;
 use crate::target::Spec;
 use crate::text::printable;
-use crate::units::{Amount, parse_duration, show_duration};
+use crate::units::{parse_duration, show_duration};
 
 /// A name in which `*` stands for any text and `?` for one character.
 #[derive(Clone, Debug)]
@@ -85,10 +85,6 @@ pub fn switch(value: &DeValue) -> Result<bool> {
         "false" | "no" | "off" | "0" => Ok(false),
         _ => bail!("write true or false"),
     }
-}
-
-pub fn amount(value: &DeValue) -> Result<Amount> {
-    Ok(text(value)?.parse()?)
 }
 
 pub fn tracker(value: &DeValue) -> Result<Option<TrackerKind>> {

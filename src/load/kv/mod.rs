@@ -183,7 +183,13 @@ impl Workload {
         };
         let [from, to] =
             [thread, thread + 1].map(|n| share_of(total, n as u64, self.threads as u64));
-        (from..to).map(move |n| self.first_key + if phase == Phase::Read { hot.pick(n) } else { n })
+        // A timed read makes other picks than a counted one, so that it can be its warm-up.
+        let skipped = if total == u64::MAX { hot.count() << 24 } else { 0 };
+        let key = move |n: u64| match phase {
+            Phase::Read => hot.pick(n.wrapping_add(skipped)),
+            Phase::Fill | Phase::Verify => n,
+        };
+        (from..to).map(move |n| self.first_key + key(n))
     }
 }
 

@@ -74,6 +74,8 @@ pub enum Action {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reason {
     Measuring,
+    /// Its window has been drawn out.
+    StillReturning,
     Idle(Duration),
     Short(Pool),
     NothingCold,
@@ -114,6 +116,7 @@ impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Measuring => f.write_str("watching which memory it uses"),
+            Self::StillReturning => f.write_str("what looks idle keeps coming back into use"),
             Self::Idle(age) => write!(f, "memory has been idle for {}", show_duration(*age)),
             Self::Short(pool) => write!(f, "{pool} is short of memory"),
             Self::Exhausted => f.write_str("no more would go in this window"),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Action, History, Limits, Observation};
+use super::{Action, Gave, History, Limits, Observation};
 use crate::memory::pools::Pool;
 use crate::memory::reading::Reading;
 use crate::units::Bytes;
@@ -55,14 +55,24 @@ impl Entrant<'_> {
     }
 
     pub fn keeps_its_crumb(&self) -> bool {
-        let History { no_crumbs_until, reclaiming, .. } = self.history;
-        no_crumbs_until.is_some() && !reclaiming && self.has_only_a_crumb()
+        let History { no_crumbs_until, gave, .. } = self.history;
+        no_crumbs_until.is_some() && gave == Gave::Nothing && self.has_only_a_crumb()
     }
 
-    /// The part of that which may be taken now.
+    /// It is short, or began to give for a shortage: the next may follow soon.
+    pub fn is_hurried(&self) -> bool {
+        self.short.is_some() || self.history.gave == Gave::ForShortage
+    }
+
+    /// At ease there is time to find out which of its idle memory stays idle.
+    pub fn awaits_a_longer_window(&self) -> bool {
+        !self.is_hurried() && self.seen.reading.as_ref().is_some_and(|it| it.still_returning)
+    }
+
+    /// The part of its cold memory that may be taken now.
     pub fn offer(&self, age: Duration, now: Duration) -> Bytes {
         match &self.seen.reading {
-            _ if self.keeps_its_crumb() => Bytes::ZERO,
+            _ if self.keeps_its_crumb() || self.awaits_a_longer_window() => Bytes::ZERO,
             Some(reading) if !self.history.discredited && !self.is_stale(now) => {
                 let offer = self.cold(age).min(reading.footprint.resident - self.floor(reading));
                 if offer >= LEAST_WORTH { offer } else { Bytes::ZERO }
@@ -90,26 +100,26 @@ impl Entrant<'_> {
 
     /// Notes what was decided for it.
     pub fn remember(&mut self, action: Action, now: Duration) {
-        let (promised, is_crumb) = (self.worth_splitting(), self.has_only_a_crumb());
-        let history = &mut self.history;
         match action {
             Action::Hold => {}
             Action::Reclaim(_) => {
-                if is_crumb && !history.reclaiming {
-                    history.no_crumbs_until =
+                if self.history.gave == Gave::Nothing && self.has_only_a_crumb() {
+                    self.history.no_crumbs_until =
                         Some(now + self.limits.cold_after * WINDOWS_PER_CRUMB);
                 }
-                (history.fruitless, history.reclaiming) = (0, true);
-                history.hurried |= self.short.is_some();
+                let gave = if self.is_hurried() { Gave::ForShortage } else { Gave::AtEase };
+                (self.history.fruitless, self.history.gave) = (0, gave);
             }
             Action::SplitHuge => {
-                (history.promised, history.fruitless) = (promised.unwrap_or_default(), 0)
+                self.history.promised = self.worth_splitting().unwrap_or_default();
+                self.history.fruitless = 0;
             }
-            Action::Collapse => history.collapsed = true,
+            Action::Collapse => self.history.collapsed = true,
             Action::Measure => {
+                let history = &mut self.history;
                 history.fruitless += u32::from(history.measured_at.take().is_some());
                 (history.collapsed, history.discredited) = (false, false);
-                (history.reclaiming, history.hurried) = (false, false);
+                history.gave = Gave::Nothing;
             }
         }
     }

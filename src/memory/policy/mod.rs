@@ -26,6 +26,15 @@ use crate::units::Bytes;
 /// A pool that lacks this share of what it should keep free takes even crumbs.
 const DIRE: f64 = 0.5;
 
+/// Whether this window has led to reclaim, and the most pressing reason for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Gave {
+    #[default]
+    Nothing,
+    AtEase,
+    ForShortage,
+}
+
 /// What the policy remembers of a target.
 #[derive(Clone, Debug, Default)]
 struct History {
@@ -36,10 +45,7 @@ struct History {
     measured_at: Option<Duration>,
     /// Windows in a row that led to no reclaim.
     fruitless: u32,
-    /// Whether this window has led to reclaim.
-    reclaiming: bool,
-    /// Whether some of that was for a shortage.
-    hurried: bool,
+    gave: Gave,
     /// Until when a little cold memory is not worth reclaiming.
     no_crumbs_until: Option<Duration>,
     /// What splitting its huge pages should free, until a reading shows it.

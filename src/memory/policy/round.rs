@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::entrant::{Entrant, LEAST_WORTH};
 use super::limits::{EASY_RATE, SHORT_RATE};
-use super::{Action, Decision, Order, Phase, Reason};
+use super::{Action, Decision, Gave, Order, Phase, Reason};
 use crate::memory::obstacle::SWAP_RESERVE;
 use crate::memory::pools::{Level, Pool};
 use crate::units::Bytes;
@@ -101,15 +101,15 @@ impl Round {
         }
     }
 
-    /// Largest first, since one target at full pace disturbs fewer guests than many at a trickle.
-    /// One that began to give for a shortage finishes at that pace: the next may follow soon.
+    /// One that has begun finishes first, and then the largest, since one target at full pace
+    /// disturbs fewer guests than many at a trickle.
     fn share_at_ease(&mut self, entrants: &mut [Entrant]) {
         let at_ease = entrants.iter_mut().filter(|e| e.short.is_none() && !e.seen.busy);
         let mut offers: Vec<_> =
             at_ease.map(|e| (e.offer(e.limits.cold_after, self.now), e)).collect();
-        offers.sort_by_key(|(offer, _)| Reverse(*offer));
+        offers.sort_by_key(|(offer, e)| (e.history.gave == Gave::Nothing, Reverse(*offer)));
         for (offer, entrant) in offers {
-            let hurried = entrant.history.hurried;
+            let hurried = entrant.is_hurried();
             let quota = if hurried { &mut self.short_quota } else { &mut self.easy_quota };
             entrant.granted = offer.min(*quota).min(self.swap_room).min(self.writes_left);
             *quota -= entrant.granted;
@@ -151,11 +151,7 @@ impl Round {
         let order = Order {
             bytes: entrant.granted,
             older_than: entrant.least_age(),
-            rate: if entrant.short.is_some() || entrant.history.hurried {
-                SHORT_RATE
-            } else {
-                EASY_RATE
-            },
+            rate: if entrant.is_hurried() { SHORT_RATE } else { EASY_RATE },
             floor: entrant
                 .seen
                 .reading
@@ -186,6 +182,7 @@ impl Round {
             }
             _ if offered && seen.busy => self.motive(entrant),
             _ if offered => Reason::Queued,
+            _ if entrant.awaits_a_longer_window() => Reason::StillReturning,
             _ if seen.phase != Phase::Measured || history.discredited => Reason::Measuring,
             _ if cold > Bytes::ZERO && entrant.keeps_its_crumb() => Reason::Crumb,
             _ if cold > Bytes::ZERO && !entrant.is_stale(self.now) => Reason::Floor,
@@ -200,6 +197,10 @@ impl Round {
         let action = match (seen.phase, entrant.since_measured(self.now)) {
             _ if seen.busy => Action::Hold,
             (Phase::Unmeasured, _) => Action::Measure,
+            // A window that has been drawn out can outlast the back-off.
+            (Phase::Measuring, _) if history.discredited && backing_off.is_none() => {
+                Action::Measure
+            }
             (Phase::Measuring, _) => Action::Hold,
             _ if offered => Action::Hold,
             // A sample would add to its troubles, unless it shows that splitting would end them.

@@ -5,6 +5,7 @@
 
 mod draw;
 mod estimate;
+mod patience;
 mod window;
 
 use std::time::Duration;
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 
 use self::draw::Effort;
+use self::patience::Patience;
 use self::window::Window;
 use super::{Eviction, Plan, Progress, Tracker, TrackerKind};
 use crate::memory::gauge;
@@ -48,13 +50,13 @@ pub struct Sample {
     /// The ages at which the window is still to be looked at, the last first.
     looks: Vec<Duration>,
     looks_taken: usize,
-    uses_lru: bool,
+    patience: Patience,
+    /// No other tracker is at work, so the window is its own to draw out, and the LRU evicts.
+    alone: bool,
     lru: Option<Lru>,
     /// Nothing was asked for after the last priming, as when the target is at its floor.
     primed_in_vain: bool,
     evicted: bool,
-    /// The age of the last look in this window, and what could have been taken then.
-    last_look: Option<(Duration, Bytes)>,
     /// The resident size at which the last window found nothing to take.
     settled_at: Option<Bytes>,
     split: HugePages,
@@ -67,7 +69,7 @@ impl Sample {
         if plan.evicts {
             obstacle::reclaimable_memcg(target)?;
         }
-        sample.uses_lru = plan.evicts;
+        sample.alone = true;
         Ok(sample)
     }
 
@@ -81,11 +83,11 @@ impl Sample {
             window: None,
             looks: Vec::new(),
             looks_taken: 0,
-            uses_lru: false,
+            patience: Patience::new(plan.window),
+            alone: false,
             lru: None,
             primed_in_vain: false,
             evicted: false,
-            last_look: None,
             settled_at: None,
             split: HugePages::default(),
             faults: 0,
@@ -104,12 +106,11 @@ impl Sample {
     /// Primes early in the window, so that its wait mostly overlaps the sample's; but only if
     /// something will still be idle at its end, since priming costs a pass over every page. A
     /// guest that takes a while to go round its memory looks cold at first too, but less each time.
-    fn prime_if_promising(&mut self, reading: &Reading, age: Duration) -> Result<()> {
-        let idle = reading.takeable(age);
-        let Some((then, idle_then)) = self.last_look.replace((age, idle)) else { return Ok(()) };
-        let spans_left = (self.plan.window - age).div_duration_f64(age - then);
-        let at_the_end = idle - (idle_then - idle).scale(spans_left);
-        let promising = !self.primed_in_vain && at_the_end > reading.margin.scale(2.0);
+    fn prime_if_promising(&mut self, reading: &Reading) -> Result<()> {
+        let Some(&end) = self.looks.first() else { return Ok(()) };
+        // A longer window is of no use unless the LRU has watched for as long.
+        let promising = reading.still_returning
+            || !self.primed_in_vain && self.patience.idle_at(end) > reading.margin.scale(2.0);
         if let Some(lru) = self.lru.as_mut().filter(|lru| promising && !lru.is_primed()) {
             self.primed_in_vain = true;
             lru.prime()?;
@@ -126,7 +127,8 @@ impl Tracker for Sample {
     fn begin(&mut self) -> Result<Duration> {
         self.rest();
         obstacle::check_paging(&self.target)?;
-        let memcg = self.uses_lru.then(|| obstacle::reclaimable_memcg(&self.target));
+        let uses_lru = self.alone && self.plan.evicts;
+        let memcg = uses_lru.then(|| obstacle::reclaimable_memcg(&self.target));
         self.lru = memcg.transpose()?.map(Lru::new);
         let resident = self.resident()?;
         let settled = self.settled_at.take().is_some_and(|then| resident <= then.scale(SAME_SIZE));
@@ -144,7 +146,7 @@ impl Tracker for Sample {
         );
         self.looks = [1, 2, 4, 8].map(|part| self.plan.window / part).into();
         self.looks.extend((self.plan.window / 16 >= FIRST_LOOK).then_some(FIRST_LOOK));
-        (self.looks_taken, self.last_look) = (0, None);
+        (self.looks_taken, self.patience) = (0, Patience::new(self.plan.window));
         Ok(self.looks.last().copied().unwrap_or_default())
     }
 
@@ -153,7 +155,18 @@ impl Tracker for Sample {
         let age = self.looks.pop().context("the window has ended")?;
         self.looks_taken += 1;
         window.count()?;
-        let reading = window.reading_at(age);
+        if age > self.plan.window {
+            window.forget_looks();
+        }
+        let mut reading = window.reading_at(age);
+        if age >= self.plan.window / 8 {
+            self.patience.note(age, reading.takeable(age));
+        }
+        let may_go_on = self.alone && self.plan.continuous && !self.evicted;
+        if self.looks.is_empty() && may_go_on && self.patience.wants_longer(reading.margin) {
+            reading.still_returning = true;
+            self.looks.push(age + self.plan.window);
+        }
         let due = self.looks.last().map(|next| window.began + *next);
         match due {
             Some(_) if self.plan.continuous => window.heal_in_use(KEPT_SPLIT, &mut self.rng),
@@ -163,9 +176,7 @@ impl Tracker for Sample {
         if self.looks_taken == 1 && (self.plan.evicts || self.plan.continuous) {
             window.probe_whole(PROBED_WHOLE, &mut self.rng)?;
         }
-        if age >= self.plan.window / 8 && !self.looks.is_empty() {
-            self.prime_if_promising(&reading, age)?;
-        }
+        self.prime_if_promising(&reading)?;
         let resident = reading.footprint.resident;
         if self.looks.is_empty() && reading.takeable(age) <= resident.scale(NEXT_TO_NOTHING) {
             self.settled_at = Some(self.resident()?);

@@ -200,6 +200,11 @@ impl Window {
         }
     }
 
+    /// Past the window's usual end, what was idle at its early looks is out of date.
+    pub fn forget_looks(&mut self) {
+        self.idle_by_age.clear();
+    }
+
     pub fn picks(&self) -> Picks {
         let idle_share = |w: &Watched| w.cluster.pages.len() as f64 / w.drawn.max(1) as f64;
         let pick = |watched: &Watched| Pick {

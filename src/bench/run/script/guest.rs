@@ -1,18 +1,18 @@
-//! A run whose guests each run the experiment's shell script, as processes or inside QEMU.
+//! One guest that runs the experiment's script: starting it, and following what it prints.
 
 use std::io::{self, PipeReader, Read};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::output::{self, last_lines};
-use super::stage::Stage;
 use crate::bench::experiment::trial::Script;
-use crate::bench::figures;
+use crate::bench::run::output::{self, last_lines};
+use crate::bench::run::stage::{Role, Stage};
 use crate::linux::child::OwnedChild;
 use crate::qemu::running::Running;
 use crate::units::Bytes;
@@ -44,7 +44,7 @@ enum Shell {
 
 impl Shell {
     /// In namespaces of its own, so that all it starts, and its tmpfs, end with it or with us.
-    fn process(stage: &mut Stage, script: &Script, number: u32) -> Result<Self> {
+    fn process(stage: &mut Stage, script: &Script, role: Role, number: u32) -> Result<Self> {
         let (output, writer) = io::pipe()?;
         rustix::io::ioctl_fionbio(&output, true)?;
         let mut command = Command::new("unshare");
@@ -52,7 +52,10 @@ impl Shell {
         command.arg(whole_text(script, &std::env::current_exe()?, number)?);
         command.current_dir(&stage.session.plan.dir);
         command.stdin(Stdio::null()).stderr(writer.try_clone()?).stdout(writer);
-        stage.admit(&mut command)?;
+        if script.twins {
+            command.process_group(0);
+        }
+        stage.admit(role, &mut command)?;
         Ok(Self::Process { child: OwnedChild::spawn(&mut command)?, output })
     }
 
@@ -72,17 +75,48 @@ impl Shell {
     }
 }
 
-struct Guest {
+pub struct Guest {
+    name: String,
     shell: Shell,
     unfinished_line: Vec<u8>,
-    text: String,
-    began: Option<Instant>,
-    took: Option<Duration>,
-    speed: Option<f64>,
-    exited: bool,
+    pub text: String,
+    pub began: Option<Instant>,
+    pub took: Option<Duration>,
+    pub speed: Option<f64>,
+    pub exited: bool,
 }
 
 impl Guest {
+    pub fn start_all(stage: &mut Stage, script: &Script, role: Role) -> Result<Vec<Self>> {
+        (1..=stage.trial.guests).map(|number| Self::start(stage, script, role, number)).collect()
+    }
+
+    fn start(stage: &mut Stage, script: &Script, role: Role, number: u32) -> Result<Self> {
+        let shell = match &script.qemu {
+            Some(qemu) => Shell::Qemu(stage.session.kernels.start(stage, qemu, script, number)?),
+            None => Shell::process(stage, script, role, number)?,
+        };
+        Ok(Self {
+            name: format!("{role} {number}"),
+            shell,
+            unfinished_line: Vec::new(),
+            text: String::new(),
+            began: None,
+            took: None,
+            speed: None,
+            exited: false,
+        })
+    }
+
+    /// Stops all its processes for the moment, or lets them go on. Only where there are twins.
+    pub fn hold(&self, held: bool) -> Result<()> {
+        let (Shell::Process { child, .. }, false) = (&self.shell, self.exited) else {
+            return Ok(());
+        };
+        let signal = if held { Signal::STOP } else { Signal::CONT };
+        Ok(kill_process_group(Pid::from_child(child), signal)?)
+    }
+
     /// Says whether the guest has reported a new speed.
     fn follow(&mut self, script: &Script) -> Result<bool> {
         let status = self.shell.poll(&mut self.unfinished_line)?;
@@ -136,67 +170,31 @@ impl Guest {
     }
 }
 
+/// Waits up to `longest` for output, and takes it in. Says whether a new speed was reported.
+pub fn follow_all(
+    stage: &mut Stage,
+    script: &Script,
+    guests: &mut [Guest],
+    longest: Duration,
+) -> Result<bool> {
+    wait_for_output(guests, longest.min(POLL_EVERY))?;
+    stage.check().map_err(|error| anyhow!("{error:#}{}", last_lines(&guests[0].text)))?;
+    let mut reported = false;
+    for guest in guests.iter_mut().filter(|guest| !guest.exited) {
+        reported |= guest.follow(script).with_context(|| guest.name.clone())?;
+    }
+    Ok(reported)
+}
+
 /// Returns as soon as a process prints, so that the measured part is timed exactly.
-fn wait_for_output(guests: &[Guest]) -> Result<()> {
+fn wait_for_output(guests: &[Guest], longest: Duration) -> Result<()> {
     let pipes =
         guests.iter().filter(|guest| !guest.exited).filter_map(|guest| match &guest.shell {
             Shell::Process { output, .. } => Some(PollFd::new(output, PollFlags::IN)),
             Shell::Qemu(_) => None,
         });
-    match poll(&mut pipes.collect::<Vec<_>>(), Some(&Timespec::try_from(POLL_EVERY)?)) {
+    match poll(&mut pipes.collect::<Vec<_>>(), Some(&Timespec::try_from(longest)?)) {
         Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
         Err(error) => Err(error.into()),
     }
-}
-
-pub fn run(stage: &mut Stage, script: &Script) -> Result<()> {
-    stage.run.speed.unit = script.speed_unit.clone();
-    let mut guests = Vec::new();
-    for number in 1..=stage.trial.guests {
-        let shell = match &script.qemu {
-            Some(qemu) => Shell::Qemu(stage.session.kernels.start(stage, qemu, script, number)?),
-            None => Shell::process(stage, script, number)?,
-        };
-        let (unfinished_line, text) = (Vec::new(), String::new());
-        guests.push(Guest {
-            shell,
-            unfinished_line,
-            text,
-            began: None,
-            took: None,
-            speed: None,
-            exited: false,
-        });
-    }
-
-    let mut measuring = false;
-    while guests.iter().any(|guest| !guest.exited) {
-        wait_for_output(&guests)?;
-        stage.check().map_err(|error| anyhow!("{error:#}{}", last_lines(&guests[0].text)))?;
-        let mut reported = false;
-        for (number, guest) in (1..).zip(&mut guests).filter(|(_, guest)| !guest.exited) {
-            reported |= guest.follow(script).with_context(|| format!("guest {number}"))?;
-        }
-        if reported {
-            stage.record_speed(guests.iter().filter_map(|guest| guest.speed).sum());
-        }
-        if !measuring && guests.iter().any(|guest| guest.began.is_some()) {
-            measuring = true;
-            stage.begin_measuring()?;
-        }
-        if guests.iter().all(|guest| guest.took.is_some()) {
-            stage.end_measuring()?;
-        }
-    }
-
-    let slowest = guests.iter().filter_map(|guest| guest.took).max().unwrap_or_default();
-    stage.record(figures::SECONDS, slowest.as_secs_f64());
-    let outputs: Vec<_> = guests.iter().map(|guest| guest.text.as_str()).collect();
-    for reading in &script.readings {
-        match output::read(reading, &outputs) {
-            Err(_) if reading.optional => {}
-            value => stage.record(&reading.figure, value?),
-        }
-    }
-    Ok(())
 }
