@@ -137,12 +137,14 @@ impl Job {
             not_before: None,
             pretended: Pretended::default(),
         };
+        shift.steward.wait_out_growth()?;
         let glance = GLANCE_EVERY.min(self.plan.window / 2);
         let mut action = Some(Action::Measure);
         while !self.stop.requested() {
             match action {
                 Some(action) => self.act(&mut shift, action)?,
                 None if shift.look_is_due() && shift.steward.has_outgrown_window()? => {
+                    shift.steward.wait_out_growth()?;
                     self.act(&mut shift, Action::Measure)?;
                 }
                 None => shift.glance()?,

@@ -4,10 +4,10 @@ use std::ffi::CString;
 use std::fs::{self, OpenOptions};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FallocateFlags, IFlags, fallocate, ioctl_setflags, statfs};
+use rustix::fs::{FallocateFlags, IFlags, fallocate, ioctl_setflags, major, minor, statfs};
 
 use super::cgroup::unescape;
 use super::root::Root;
@@ -25,6 +25,14 @@ impl SwapArea {
     pub fn zram_name(&self) -> Option<&str> {
         let name = self.path.file_name()?.to_str()?;
         (!self.is_file && name.starts_with("zram")).then_some(name)
+    }
+
+    /// On its whole device. `None` where it has no single one, as on btrfs.
+    pub fn writes_in_flight(&self, root: &Root) -> Option<u64> {
+        let file = fs::metadata(&self.path).ok()?;
+        let device = if self.is_file { file.dev() } else { file.rdev() };
+        let counts = format!("/sys/dev/block/{}:{}/inflight", major(device), minor(device));
+        root.read(counts).ok()?.split_whitespace().nth(1)?.parse().ok()
     }
 }
 

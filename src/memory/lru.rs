@@ -11,9 +11,11 @@ use anyhow::Result;
 use super::track::Eviction;
 use crate::linux::cgroup::Version;
 use crate::linux::memcg::Memcg;
+use crate::linux::root::Root;
+use crate::linux::swap;
 use crate::units::Bytes;
 
-/// No write that makes the kernel reclaim lasts longer.
+/// A write that makes the kernel reclaim is interrupted after this long.
 pub const LONGEST_WRITE: Duration = Duration::from_millis(50);
 
 pub struct Lru {
@@ -44,6 +46,7 @@ impl Lru {
     pub fn prime(&mut self) -> Result<()> {
         const PATIENCE: Duration = Duration::from_secs(2);
         const STEP: Bytes = Bytes::kib(256);
+        wait_for_swap_disk();
         let (began, mut before) = (Instant::now(), self.memcg.stat()?);
         while began.elapsed() < PATIENCE && before.anon >= STEP {
             self.step(STEP)?;
@@ -89,5 +92,17 @@ impl Lru {
         let speed = freed.0 as f64 / slice.as_secs_f64().max(1e-4);
         self.v1_speed = speed.max(self.v1_speed * 0.8).clamp(1e8, 8e9);
         Ok(())
+    }
+}
+
+/// A pass of the kernel's reclaim heeds no signal, and goes on unmapping until its first write has
+/// ended. Behind a backlog of other writes that is hundreds of MiB, and in priming hot pages too.
+fn wait_for_swap_disk() {
+    const LONGEST_WAIT: Duration = Duration::from_secs(3);
+    let (root, began) = (Root::host(), Instant::now());
+    let areas = swap::areas(&root);
+    let is_writing = || areas.iter().any(|area| area.writes_in_flight(&root) > Some(0));
+    while is_writing() && began.elapsed() < LONGEST_WAIT {
+        std::thread::sleep(Duration::from_millis(2));
     }
 }

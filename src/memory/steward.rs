@@ -18,10 +18,13 @@ use crate::linux::signals::Stop;
 use crate::target::Target;
 use crate::units::{Bytes, Pages};
 
-/// A target is measured afresh once it has grown by this share and this size together.
-const GROWTH: (f64, Bytes) = (1.0 / 8.0, Bytes::mib(16));
-/// Early in a window little is lost by beginning again, so this part of that growth is enough.
-const EARLY_GROWTH: f64 = 1.0 / 4.0;
+const GROWTH_POLL: Duration = Duration::from_millis(250);
+const LONGEST_GROWTH_WAIT: Duration = Duration::from_secs(10);
+
+/// Growth within one window that is worth measuring afresh for.
+fn much_growth(held: Bytes) -> Bytes {
+    held.scale(1.0 / 8.0) + Bytes::mib(16)
+}
 
 /// What a target has been through since it was first watched.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,9 +45,6 @@ pub struct Steward {
     strain: Strain,
     reading: Option<Reading>,
     next_look: Option<Instant>,
-    began: Instant,
-    /// It is why this window began. Only once, or a target that keeps growing is never measured.
-    grew_a_little: bool,
     held_at_begin: Bytes,
     swapped_at_begin: Bytes,
     evicted_since_begin: Bytes,
@@ -71,8 +71,6 @@ impl Steward {
             strain: Strain::default(),
             reading: None,
             next_look: None,
-            began: Instant::now(),
-            grew_a_little: false,
             held_at_begin: Bytes::ZERO,
             swapped_at_begin: Bytes::ZERO,
             evicted_since_begin: Bytes::ZERO,
@@ -104,8 +102,7 @@ impl Steward {
         self.held_at_begin = self.counters()?.held;
         self.evicted_since_begin = Bytes::ZERO;
         let first_look = self.tracker.begin()?;
-        self.began = Instant::now();
-        self.next_look = Some(self.began + first_look);
+        self.next_look = Some(Instant::now() + first_look);
         Ok(())
     }
 
@@ -116,12 +113,23 @@ impl Steward {
 
     /// As when a VM boots. A window that began before says little about what is there now.
     pub fn has_outgrown_window(&mut self) -> Result<bool> {
-        let growth = self.counters()?.held - (self.held_at_begin + self.swapped_at_begin);
-        let much = self.held_at_begin.scale(GROWTH.0) + GROWTH.1;
-        let early = self.began.elapsed() < self.plan.window / 2;
-        let a_little = early && !self.grew_a_little && growth > much.scale(EARLY_GROWTH);
-        self.grew_a_little = (self.grew_a_little && early || a_little) && growth <= much;
-        Ok(a_little || growth > much)
+        let grown = self.held_at_begin + much_growth(self.held_at_begin) + self.swapped_at_begin;
+        Ok(self.counters()?.held > grown)
+    }
+
+    /// Waits a little while the target grows so fast that it would outgrow another window.
+    pub fn wait_out_growth(&mut self) -> Result<()> {
+        self.rest();
+        let (began, mut held) = (Instant::now(), self.counters()?.held);
+        while began.elapsed() < LONGEST_GROWTH_WAIT {
+            self.stop.sleep(GROWTH_POLL)?;
+            let before = std::mem::replace(&mut held, self.counters()?.held);
+            let windows = GROWTH_POLL.div_duration_f64(self.plan.window);
+            if held - before <= much_growth(before).scale(windows) {
+                break;
+            }
+        }
+        Ok(())
     }
 
     pub fn look(&mut self) -> Result<()> {
