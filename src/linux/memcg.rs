@@ -68,6 +68,15 @@ impl Memcg {
         self.size(self.by_version("memory.usage_in_bytes", "memory.current"))
     }
 
+    /// From Linux 6.16, a child whose counters wait to be summed can keep its parent's from being
+    /// summed for up to 2 s. Reading the child's ends that.
+    pub fn fresh_stat(&self) -> io::Result<MemoryStat> {
+        for below in self.0.subtree().iter().filter(|cgroup| **cgroup != self.0) {
+            let _ = below.read("memory.stat");
+        }
+        self.stat()
+    }
+
     pub fn stat(&self) -> io::Result<MemoryStat> {
         let text = self.0.read("memory.stat")?;
         let prefix = self.by_version("total_", "");

@@ -49,7 +49,7 @@ impl Counters {
 /// Reads the cgroup where the target has its own, and otherwise its processes.
 pub fn counters(target: &Target, own: Option<&Memcg>) -> io::Result<Counters> {
     if let Some(memcg) = own {
-        let stat = memcg.stat()?;
+        let stat = memcg.fresh_stat()?;
         return Ok(Counters {
             held: stat.swappable,
             mapped: stat.anon.min(stat.swappable),

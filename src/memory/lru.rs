@@ -47,10 +47,10 @@ impl Lru {
         const PATIENCE: Duration = Duration::from_secs(2);
         const STEP: Bytes = Bytes::kib(256);
         wait_for_swap_disk();
-        let (began, mut before) = (Instant::now(), self.memcg.stat()?);
+        let (began, mut before) = (Instant::now(), self.memcg.fresh_stat()?);
         while began.elapsed() < PATIENCE && before.anon >= STEP {
             self.step(STEP)?;
-            let after = self.memcg.stat()?;
+            let after = self.memcg.fresh_stat()?;
             // Growth would hide what the step took.
             if after.anon < before.anon || after.anon > before.anon + STEP {
                 break;

@@ -109,7 +109,7 @@ impl Monitor {
         let size = |key| Pages(field(&vmstat, key).unwrap_or(0)).bytes();
         Ok(Counters {
             at: Instant::now(),
-            stat: self.memcg.stat()?,
+            stat: self.memcg.fresh_stat()?,
             swapped_in: size("pswpin"),
             swapped_out: size("pswpout"),
             stalled: self.memcg.stalled(),
