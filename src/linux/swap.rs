@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{FallocateFlags, IFlags, fallocate, ioctl_setflags, major, minor, statfs};
 
 use super::cgroup::unescape;
-use super::root::Root;
-use crate::units::{Bytes, page_size};
+use super::root::{Root, field};
+use crate::units::{Bytes, Pages, page_size};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SwapArea {
@@ -56,6 +56,12 @@ pub fn zram_occupied(root: &Root) -> Bytes {
         stats.split_whitespace().nth(2)?.parse().ok().map(Bytes)
     };
     areas(root).iter().filter_map(occupied).sum()
+}
+
+/// How much anonymous memory reclaim has looked at since boot, on the whole host.
+pub fn scanned(root: &Root) -> Bytes {
+    let vmstat = root.read("/proc/vmstat").unwrap_or_default();
+    Pages(field(&vmstat, "pgscan_anon").unwrap_or(0)).bytes()
 }
 
 /// The filesystems that matter to a swap file.

@@ -69,6 +69,8 @@ fn every_mistake_is_reported_with_its_line() {
         let place = format!("mine.toml, line {line}: ");
         dry_run(GOOD.replacen(right, wrong, 1), &[]).exits(1, &[&place, says]);
     }
+    let in_qemu = "[guests]\nway = \"qemu\"\nmemory = \"1G\"\n[script]\ntwins = true";
+    dry_run(GOOD.replace("[script]", in_qemu), &[]).exits(1, &["line 13: ", "cannot have a twin"]);
     dry_run(format!("version = 2\nnew_key = 1\n{GOOD}"), &[]).exits(1, &["Upgrade overbook"]);
 }
 

@@ -192,6 +192,23 @@ fn aging_watches_without_reclaiming() {
 }
 
 #[test]
+fn a_script_is_timed_against_its_twin_and_both_are_checked() {
+    require!(is_root(), NEEDS_ROOT);
+    let bench = Bench::new(
+        r#"arms = [{ name = "only" }]
+        [script]
+        twins = true
+        prepare = "if grep -q twin- /proc/self/cgroup; then steps=1000000; else steps=1000; fi"
+        run = "step=0; while [ $step -lt $steps ]; do step=$((step + 1)); done"
+        check = "echo $step >> log""#,
+    );
+    let run = &runs(&bench.run("mine.toml --rounds 1").succeeds())[0];
+    assert!(value(run, "twin_speed_percent") > 200.0, "the twin had far more to do: {run}");
+    let log = bench.read("log");
+    assert!(log == "1000\n1000000\n" || log == "1000000\n1000\n", "{log}");
+}
+
+#[test]
 fn an_arm_ends_at_its_first_guest_that_is_too_slow() {
     require!(is_root() && has_kvm(), NEEDS_KVM);
     let sizes = "--set guests=4 --set hot=100% --set access=uniform --set memory=48M";

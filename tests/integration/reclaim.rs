@@ -123,6 +123,17 @@ fn a_shared_cgroup_is_never_reclaimed_as_a_whole() {
 }
 
 #[test]
+fn a_cgroup_whose_memory_is_in_a_child_gives_no_more_than_is_cold() {
+    require!(can_swap_guests(), NEEDS);
+    let parent = TestCgroup::new();
+    let mut process = TestVm::start_in(parent.child("job"), "--no-kvm --memory 512M --hot 50%");
+    overbook(["reclaim", "--older-than", "2s", &parent.target()]).succeeds();
+    process.lap();
+    let (left, refaulted) = (process.cgroup.charge(), process.hot_refaulted());
+    assert!(left < process.hot() + process.cold() / 4 && refaulted < 0.03, "{left}, {refaulted}");
+}
+
+#[test]
 fn memcached_gives_up_the_items_that_are_not_read() {
     require!(can_swap_guests() && has_memcached(), "this needs root, swap and memcached");
     let cgroup = TestCgroup::new();

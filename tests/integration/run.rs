@@ -58,6 +58,29 @@ fn huge_pages_are_split_only_once_memory_is_short() {
 }
 
 #[test]
+fn memory_that_is_seldom_used_is_watched_for_longer_and_stays() {
+    require!(can_swap_guests(), NEEDS);
+    let mut vm = TestVm::start("--memory 512M --hot 50% --duty 0%");
+    let (goal, target) = (vm.size() - vm.cold() * 3 / 4, vm.target());
+    let mut bands = (0..50).cycle();
+    // A lap of its first half takes four windows or more.
+    let mut go_on = |vm: &mut TestVm| {
+        let from = bands.next().unwrap();
+        vm.guest.ask(&format!("touch {from}% {}%", from + 1));
+        std::thread::sleep(Duration::from_millis(80));
+    };
+    let mut daemon = Background::start(["run", "--cold-after", "1s", &target]);
+    daemon.wait_until("its cold memory gone", |_| {
+        go_on(&mut vm);
+        vm.cgroup.charge() < goal
+    });
+    daemon.stop();
+    vm.guest.ask("touch 0% 50%");
+    assert!(daemon.log().contains("keeps coming back into use"), "{}", daemon.log());
+    assert!(vm.hot_refaulted() < 0.05, "{}: {}", vm.hot_refaulted(), daemon.log());
+}
+
+#[test]
 fn a_dry_run_says_what_it_would_do_and_takes_nothing() {
     require!(can_swap_guests(), NEEDS);
     let vm = TestVm::start("--memory 256M --hot 20%");

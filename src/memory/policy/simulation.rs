@@ -21,6 +21,8 @@ struct Guest {
     hot: Range<usize>,
     /// Every huge page has some of the hot set in it.
     huge: bool,
+    /// Its tracker draws out any window that ends before this time.
+    returning_until: u64,
     limits: Limits,
     seen: Observation,
     window_began: u64,
@@ -33,6 +35,7 @@ impl Guest {
             chunks: vec![Some(0); size],
             hot: 0..hot,
             huge: false,
+            returning_until: 0,
             limits: Limits::default(),
             seen: Observation { pools: vec![Pool::Host], ..Observation::default() },
             window_began: 0,
@@ -57,7 +60,8 @@ impl Guest {
         }
         let (open, window) = (now - self.window_began, self.limits.cold_after.as_secs());
         let ages = [window / 8, window / 4, window / 2, window];
-        if self.seen.phase == Phase::Measuring && ages.contains(&open) {
+        let at_an_end = open % window == 0;
+        if self.seen.phase == Phase::Measuring && (ages.contains(&open) || at_an_end) {
             let idle_for = |age: u64| {
                 let idle = self.chunks.iter().flatten().filter(|used| now - **used >= age);
                 (Duration::from_secs(age), mib(idle.count()))
@@ -69,8 +73,11 @@ impl Guest {
             if self.huge {
                 (reading.mixed_huge, reading.stranded) = (resident, idle[idle.len() - 1].1);
             }
+            reading.still_returning = at_an_end && now < self.returning_until;
+            if at_an_end && !reading.still_returning {
+                self.seen.phase = Phase::Measured;
+            }
             self.seen.reading = Some(reading);
-            self.seen.phase = if open == window { Phase::Measured } else { Phase::Measuring };
         }
     }
 
@@ -160,6 +167,30 @@ fn at_ease_nothing_goes_before_it_is_cold_and_then_it_goes_slowly() {
     host.run(10 * MINUTE);
     assert!((512..530).contains(&host.guests[0].resident()), "{:?}", host.residents());
     assert_eq!(host.guests[0].seen.strain.refaults, 0);
+}
+
+#[test]
+fn a_window_that_is_drawn_out_is_waited_for_at_ease_but_not_when_short() {
+    let returning = || [Guest { returning_until: 9 * MINUTE, ..Guest::new(2048, 512) }];
+    let mut host = SimulatedHost::new(16384, returning());
+    host.run(9 * MINUTE);
+    assert_eq!((host.swapped(), host.guests[0].reason()), (0, Reason::StillReturning));
+    host.run(2 * MINUTE);
+    assert!(host.guests[0].resident() < 600, "{:?}", host.residents());
+
+    let mut host = SimulatedHost::new(16384, returning());
+    host.run(3 * MINUTE);
+    host.ram = 2048;
+    host.run(2);
+    assert!(host.free() >= mib(204), "{}", host.free());
+}
+
+#[test]
+fn at_ease_one_guest_gives_all_before_the_next_begins() {
+    let mut host = SimulatedHost::new(16384, [Guest::new(2048, 512), Guest::new(2000, 512)]);
+    host.run(2 * MINUTE + 15);
+    let residents = host.residents();
+    assert!(residents[0] < 1300 && residents[1] == 2000, "{residents:?}");
 }
 
 #[test]

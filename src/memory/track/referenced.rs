@@ -44,7 +44,7 @@ impl Tracker for Referenced {
     fn begin(&mut self) -> Result<Duration> {
         obstacle::check_state(&self.target)?;
         let memcg = self.plan.evicts.then(|| obstacle::reclaimable_memcg(&self.target));
-        self.lru = memcg.transpose()?.map(Lru::new);
+        self.lru = memcg.transpose()?.map(|memcg| Lru::new(&self.target, memcg));
         for process in self.target.processes()? {
             let cleared = process.confirmed(Ok(process.path("clear_refs")));
             match cleared.and_then(|file| write_once(&file, "1")) {
@@ -52,7 +52,7 @@ impl Tracker for Referenced {
                 cleared => cleared?,
             }
         }
-        self.lru.iter_mut().for_each(Lru::mark_primed);
+        self.lru.iter_mut().try_for_each(|lru| lru.prime(true))?;
         Ok(self.plan.window)
     }
 

@@ -112,8 +112,8 @@ impl Sample {
         let promising = reading.still_returning
             || !self.primed_in_vain && self.patience.idle_at(end) > reading.margin.scale(2.0);
         if let Some(lru) = self.lru.as_mut().filter(|lru| promising && !lru.is_primed()) {
-            self.primed_in_vain = true;
-            lru.prime()?;
+            lru.prime(!self.primed_in_vain)?;
+            self.primed_in_vain |= lru.is_primed();
         }
         Ok(())
     }
@@ -129,7 +129,7 @@ impl Tracker for Sample {
         obstacle::check_paging(&self.target)?;
         let uses_lru = self.alone && self.plan.evicts;
         let memcg = uses_lru.then(|| obstacle::reclaimable_memcg(&self.target));
-        self.lru = memcg.transpose()?.map(Lru::new);
+        self.lru = memcg.transpose()?.map(|memcg| Lru::new(&self.target, memcg));
         let resident = self.resident()?;
         let settled = self.settled_at.take().is_some_and(|then| resident <= then.scale(SAME_SIZE));
         let effort = match self.plan {

@@ -1,25 +1,33 @@
 //! Eviction that leaves the choice of pages to the kernel's LRU.
 //!
 //! The LRU has no clock. It takes a page whose accessed bit has stayed clear since its last
-//! visit, and when every bit is set it laps the list in milliseconds and takes hot pages too. So
-//! it is primed: made to go round once, then left alone for as long as a page must be idle.
+//! visit, which can be milliseconds ago: when every bit is set it laps the inactive list, and it
+//! clears the bits of active pages only just before it judges them. So it is primed: every page is
+//! made inactive and its bit cleared, and then left alone for as long as a page must be idle.
+
+mod prime;
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use self::prime::{Lap, deactivate};
 use super::track::Eviction;
 use crate::linux::cgroup::Version;
 use crate::linux::memcg::Memcg;
-use crate::linux::root::Root;
-use crate::linux::swap;
+use crate::target::Target;
 use crate::units::Bytes;
 
 /// A write that makes the kernel reclaim is interrupted after this long.
 pub const LONGEST_WRITE: Duration = Duration::from_millis(50);
+/// Of a guest. About 0.3% has no accessed bit even in a new one, such as the VMM's own pages.
+const STRAYS: f64 = 1.0 / 128.0;
 
 pub struct Lru {
+    target: Target,
     memcg: Memcg,
+    /// One that has begun and not ended.
+    lap: Option<Lap>,
     primed: Option<Instant>,
     /// v1 can only be asked for time, not bytes. This is how fast it has been, in bytes a second.
     v1_speed: f64,
@@ -28,44 +36,51 @@ pub struct Lru {
 }
 
 impl Lru {
-    pub fn new(memcg: Memcg) -> Self {
-        Self { memcg, primed: None, v1_speed: 2e9, v1_extra: Duration::ZERO }
+    pub fn new(target: &Target, memcg: Memcg) -> Self {
+        Self {
+            target: target.clone(),
+            memcg,
+            lap: None,
+            primed: None,
+            v1_speed: 2e9,
+            v1_extra: Duration::ZERO,
+        }
     }
 
     pub fn is_primed(&self) -> bool {
         self.primed.is_some()
     }
 
-    /// For a caller that has cleared the accessed bits itself.
-    pub fn mark_primed(&mut self) {
-        self.primed = Some(Instant::now());
-    }
-
-    /// Reclaims until the first mapped page goes. By then the LRU has passed every page that was
-    /// ahead of it, and cleared their accessed bits.
-    pub fn prime(&mut self) -> Result<()> {
-        const PATIENCE: Duration = Duration::from_secs(2);
-        const STEP: Bytes = Bytes::kib(256);
-        wait_for_swap_disk();
-        let (began, mut before) = (Instant::now(), self.memcg.fresh_stat()?);
-        while began.elapsed() < PATIENCE && before.anon >= STEP {
-            self.step(STEP)?;
-            let after = self.memcg.fresh_stat()?;
-            // Growth would hide what the step took.
-            if after.anon < before.anon || after.anon > before.anon + STEP {
-                break;
+    /// A large guest takes several calls. `in_earnest` is false where nothing may be asked for, as
+    /// at a floor: priming then ends with the first page that it costs.
+    pub fn prime(&mut self, in_earnest: bool) -> Result<()> {
+        let mut lap = match self.lap.take() {
+            Some(lap) => lap,
+            None => {
+                for space in self.target.memory()? {
+                    match deactivate(&space) {
+                        Err(_) if space.process.is_gone() => {}
+                        deactivated => deactivated?,
+                    }
+                }
+                Lap::of(&self.memcg, if in_earnest { STRAYS } else { 0.0 })?
             }
-            before = after;
+        };
+        let memcg = self.memcg.clone();
+        if self.target.vm().is_none() || lap.go_on(&memcg, |bytes| self.step(bytes))? {
+            self.primed = Some(Instant::now());
+        } else {
+            self.lap = Some(lap);
         }
-        self.mark_primed();
         Ok(())
     }
 
     pub fn evict(&mut self, bytes: Bytes, older_than: Duration) -> Result<Eviction> {
         if !self.is_primed() {
-            self.prime()?;
+            self.prime(true)?;
         }
-        let waited = self.primed.map_or(Duration::ZERO, |primed| primed.elapsed());
+        let Some(primed) = self.primed else { return Ok(Eviction::NotFor(LONGEST_WRITE)) };
+        let waited = primed.elapsed();
         if waited < older_than {
             return Ok(Eviction::NotFor(older_than - waited));
         }
@@ -73,7 +88,7 @@ impl Lru {
     }
 
     /// Lets the LRU take about `bytes`, whatever their age.
-    pub fn step(&mut self, bytes: Bytes) -> Result<()> {
+    fn step(&mut self, bytes: Bytes) -> Result<()> {
         if self.memcg.cgroup().version() == Version::V2 {
             return Ok(self.memcg.reclaim(bytes, LONGEST_WRITE)?);
         }
@@ -92,17 +107,5 @@ impl Lru {
         let speed = freed.0 as f64 / slice.as_secs_f64().max(1e-4);
         self.v1_speed = speed.max(self.v1_speed * 0.8).clamp(1e8, 8e9);
         Ok(())
-    }
-}
-
-/// A pass of the kernel's reclaim heeds no signal, and goes on unmapping until its first write has
-/// ended. Behind a backlog of other writes that is hundreds of MiB, and in priming hot pages too.
-fn wait_for_swap_disk() {
-    const LONGEST_WAIT: Duration = Duration::from_secs(3);
-    let (root, began) = (Root::host(), Instant::now());
-    let areas = swap::areas(&root);
-    let is_writing = || areas.iter().any(|area| area.writes_in_flight(&root) > Some(0));
-    while is_writing() && began.elapsed() < LONGEST_WAIT {
-        std::thread::sleep(Duration::from_millis(2));
     }
 }
