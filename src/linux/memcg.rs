@@ -21,8 +21,6 @@ pub struct MemoryStat {
     pub anon: Bytes,
     /// All that swap could take: `anon`, and what waits unmapped in the swap cache.
     pub swappable: Bytes,
-    /// The part of that which reclaim looks at first.
-    pub inactive_anon: Bytes,
     /// Page cache other than shared memory.
     pub file: Bytes,
     pub major_faults: u64,
@@ -87,7 +85,6 @@ impl Memcg {
         Ok(MemoryStat {
             anon: Bytes(get(self.by_version("rss", "anon"))) + shmem,
             swappable: Bytes(get("active_anon")) + Bytes(get("inactive_anon")),
-            inactive_anon: Bytes(get("inactive_anon")),
             file: Bytes(get(self.by_version("cache", "file"))) - shmem,
             major_faults: get("pgmajfault"),
             anon_refaults: get("workingset_refault_anon"),

@@ -20,8 +20,8 @@ use crate::units::Bytes;
 
 /// A write that makes the kernel reclaim is interrupted after this long.
 pub const LONGEST_WRITE: Duration = Duration::from_millis(50);
-/// Of a guest. About 0.3% has no accessed bit even in a new one, such as the VMM's own pages.
-const STRAYS: f64 = 1.0 / 128.0;
+/// Of a guest. Even in a new one, 1 to 3% of the pages have no accessed bit.
+const STRAYS: f64 = 1.0 / 32.0;
 
 pub struct Lru {
     target: Target,
@@ -57,13 +57,14 @@ impl Lru {
         let mut lap = match self.lap.take() {
             Some(lap) => lap,
             None => {
-                for space in self.target.memory()? {
-                    match deactivate(&space) {
+                let spaces = self.target.memory()?;
+                for space in &spaces {
+                    match deactivate(space) {
                         Err(_) if space.process.is_gone() => {}
                         deactivated => deactivated?,
                     }
                 }
-                Lap::of(&self.memcg, if in_earnest { STRAYS } else { 0.0 })?
+                Lap::of(spaces, &self.memcg, if in_earnest { STRAYS } else { 0.0 })?
             }
         };
         let memcg = self.memcg.clone();

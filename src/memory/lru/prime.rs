@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use crate::linux::advise::{Advice, advise};
+use crate::linux::maps::smaps_total;
 use crate::linux::memcg::Memcg;
 use crate::linux::root::Root;
 use crate::linux::swap;
@@ -16,8 +17,10 @@ use crate::units::Bytes;
 /// A large guest's lap is made in spells this long, so that its worker can be stopped.
 const SPELL: Duration = Duration::from_secs(2);
 const STEP: Bytes = Bytes::kib(256);
+/// Another step for so little would overshoot into pages that have just been cleared.
+const NEARLY_DONE: Bytes = Bytes::mib(2);
 
-/// Only the host counts scanned pages on cgroup v1, so laps take their steps in turn.
+/// On cgroup v1 only the host counts scanned pages, so laps take their steps in turn.
 static TURN: Mutex<()> = Mutex::new(());
 
 /// Moves its pages to the inactive list, and clears the accessed bits in its own page tables. The
@@ -38,17 +41,20 @@ pub fn deactivate(space: &AddressSpace) -> io::Result<()> {
 
 /// One pass of reclaim over the inactive list. Nothing else clears KVM's accessed bits.
 pub struct Lap {
+    spaces: Vec<AddressSpace>,
+    /// What the last count found not yet passed, and what is left of that by the host's counter.
+    unpassed: Bytes,
     to_scan: Bytes,
     /// Pages whose bits are already clear go as they are passed. Too many end the lap.
     may_take: Bytes,
 }
 
 impl Lap {
-    /// One that takes no more than about `share` of the cgroup.
-    pub fn of(memcg: &Memcg, share: f64) -> io::Result<Self> {
-        let stat = memcg.fresh_stat()?;
-        let may_take = stat.anon.scale(share).min(stat.anon - memcg.protected());
-        Ok(Self { to_scan: stat.inactive_anon, may_take })
+    /// One over `spaces`, just deactivated, that takes no more than about `share` of the cgroup.
+    pub fn of(spaces: Vec<AddressSpace>, memcg: &Memcg, share: f64) -> io::Result<Self> {
+        let anon = memcg.fresh_stat()?.anon;
+        let may_take = anon.scale(share).min(anon - memcg.protected());
+        Ok(Self { spaces, unpassed: Bytes::MAX, to_scan: Bytes::ZERO, may_take })
     }
 
     /// Goes on for a spell, with `reclaim`, and tells whether the lap has ended.
@@ -58,25 +64,38 @@ impl Lap {
         mut reclaim: impl FnMut(Bytes) -> Result<()>,
     ) -> Result<bool> {
         wait_for_swap_disk();
-        let (root, began, to_scan) = (Root::host(), Instant::now(), self.to_scan);
-        loop {
-            let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-            let (before, scanned) = (memcg.fresh_stat()?.anon, swap::scanned(&root));
-            if self.to_scan < STEP || before < STEP {
+        let (root, began) = (Root::host(), Instant::now());
+        let mut has_scanned = false;
+        while began.elapsed() < SPELL {
+            if self.to_scan == Bytes::ZERO && !self.recount()? {
                 return Ok(true);
             }
+            let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+            let (before, scanned) = (memcg.fresh_stat()?.anon, swap::scanned(&root));
             reclaim(STEP)?;
-            self.to_scan = self.to_scan - (swap::scanned(&root) - scanned);
-            let after = memcg.fresh_stat()?.anon;
+            let (after, scanned) = (memcg.fresh_stat()?.anon, swap::scanned(&root) - scanned);
             // Growth would hide what the step took.
             if before - after > self.may_take || after > before + STEP {
                 return Ok(true);
             }
-            self.may_take = self.may_take - (before - after);
-            if began.elapsed() > SPELL {
-                return Ok(self.to_scan == to_scan);
-            }
+            self.may_take -= before - after;
+            self.to_scan -= scanned;
+            has_scanned |= scanned > Bytes::ZERO;
         }
+        Ok(!has_scanned)
+    }
+
+    /// Tells whether more is to be passed. The host's counter includes others' reclaim, but a page
+    /// that has been passed and kept is marked as referenced again.
+    fn recount(&mut self) -> io::Result<bool> {
+        let mut unpassed = Bytes::ZERO;
+        for AddressSpace { process, mappings } in &self.spaces {
+            let total = |key| smaps_total(process, key, mappings);
+            unpassed += total("Rss")? - total("Referenced")?;
+        }
+        let gained = unpassed < self.unpassed;
+        (self.unpassed, self.to_scan) = (unpassed, unpassed);
+        Ok(gained && unpassed > NEARLY_DONE)
     }
 }
 
