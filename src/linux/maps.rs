@@ -84,18 +84,24 @@ fn parse_addresses(text: &str) -> Option<Addresses> {
     Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
 }
 
-/// Sums one `smaps` field, such as `Referenced`, over the mappings that overlap `within`.
+/// Sums `smaps` fields, such as `Referenced`, over the mappings that overlap `within`.
 /// Reading `smaps` walks the page tables.
-pub fn smaps_total(process: &Process, key: &str, within: &[Mapping]) -> io::Result<Bytes> {
-    let mut total = Bytes::ZERO;
+pub fn smaps_totals<const N: usize>(
+    process: &Process,
+    keys: [&str; N],
+    within: &[Mapping],
+) -> io::Result<[Bytes; N]> {
+    let mut totals = [Bytes::ZERO; N];
     let mut counted = false;
     for line in process.read("smaps")?.lines() {
         if let Some(vma) = line.split(' ').next().and_then(parse_addresses) {
             let next = within.partition_point(|mapping| mapping.addresses.end <= vma.start);
             counted = within.get(next).is_some_and(|mapping| mapping.addresses.start < vma.end);
-        } else if counted && let Some(kib) = super::root::field(line, key) {
-            total += Bytes::kib(kib);
+        } else if counted {
+            for (total, key) in totals.iter_mut().zip(keys) {
+                *total += Bytes::kib(super::root::field(line, key).unwrap_or(0));
+            }
         }
     }
-    Ok(total)
+    Ok(totals)
 }

@@ -54,7 +54,8 @@ fn survey_space(
     }
     if !shared.is_empty() {
         footprint.shared = true;
-        footprint.swapped += maps::smaps_total(&space.process, "Swap", &shared)?;
+        let [swapped] = maps::smaps_totals(&space.process, ["Swap"], &shared)?;
+        footprint.swapped += swapped;
     }
     Ok(())
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use crate::linux::advise::{Advice, advise};
-use crate::linux::maps::smaps_total;
-use crate::linux::memcg::Memcg;
+use crate::linux::maps::smaps_totals;
+use crate::linux::memcg::{Memcg, MemoryStat};
 use crate::linux::root::Root;
 use crate::linux::swap;
 use crate::target::AddressSpace;
@@ -42,8 +42,9 @@ pub fn deactivate(space: &AddressSpace) -> io::Result<()> {
 /// One pass of reclaim over the inactive list. Nothing else clears KVM's accessed bits.
 pub struct Lap {
     spaces: Vec<AddressSpace>,
-    /// What the last count found not yet passed, and what is left of that by the host's counter.
+    /// What the last count found not yet passed.
     unpassed: Bytes,
+    /// What is left by the host's counter, which is far cheaper to read.
     to_scan: Bytes,
     /// Pages whose bits are already clear go as they are passed. Too many end the lap.
     may_take: Bytes,
@@ -52,9 +53,9 @@ pub struct Lap {
 impl Lap {
     /// One over `spaces`, just deactivated, that takes no more than about `share` of the cgroup.
     pub fn of(spaces: Vec<AddressSpace>, memcg: &Memcg, share: f64) -> io::Result<Self> {
-        let anon = memcg.fresh_stat()?.anon;
+        let MemoryStat { anon, swappable, .. } = memcg.fresh_stat()?;
         let may_take = anon.scale(share).min(anon - memcg.protected());
-        Ok(Self { spaces, unpassed: Bytes::MAX, to_scan: Bytes::ZERO, may_take })
+        Ok(Self { spaces, unpassed: Bytes::MAX, to_scan: swappable, may_take })
     }
 
     /// Goes on for a spell, with `reclaim`, and tells whether the lap has ended.
@@ -67,7 +68,7 @@ impl Lap {
         let (root, began) = (Root::host(), Instant::now());
         let mut has_scanned = false;
         while began.elapsed() < SPELL {
-            if self.to_scan == Bytes::ZERO && !self.recount()? {
+            if self.to_scan < NEARLY_DONE && !self.recount()? {
                 return Ok(true);
             }
             let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -90,8 +91,8 @@ impl Lap {
     fn recount(&mut self) -> io::Result<bool> {
         let mut unpassed = Bytes::ZERO;
         for AddressSpace { process, mappings } in &self.spaces {
-            let total = |key| smaps_total(process, key, mappings);
-            unpassed += total("Rss")? - total("Referenced")?;
+            let [resident, referenced] = smaps_totals(process, ["Rss", "Referenced"], mappings)?;
+            unpassed += resident - referenced;
         }
         let gained = unpassed < self.unpassed;
         (self.unpassed, self.to_scan) = (unpassed, unpassed);

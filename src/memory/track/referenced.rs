@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::{Eviction, Plan, Progress, Tracker, TrackerKind};
-use crate::linux::maps::smaps_total;
+use crate::linux::maps::smaps_totals;
 use crate::linux::root::write_once;
 use crate::memory::lru::Lru;
 use crate::memory::obstacle;
@@ -59,9 +59,9 @@ impl Tracker for Referenced {
     fn advance(&mut self) -> Result<Progress> {
         let mut hot = Bytes::ZERO;
         for space in self.target.memory()? {
-            match smaps_total(&space.process, "Referenced", &space.mappings) {
+            match smaps_totals(&space.process, ["Referenced"], &space.mappings) {
                 Err(_) if space.process.is_gone() => {}
-                referenced => hot += referenced?,
+                referenced => hot += referenced?[0],
             }
         }
         let footprint = footprint(&self.target)?;
