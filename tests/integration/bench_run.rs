@@ -10,10 +10,10 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::guest::has_kvm;
+use crate::support::guest::{can_start_guests, kernel_has_kvm};
 use crate::support::memcached::has_memcached;
 use crate::support::program::{Finished, command};
-use crate::support::{is_root, lab, require, wait_until};
+use crate::support::{is_root, lab, require, require_kvm, wait_until};
 
 const NEEDS_ROOT: &str = "experiments need root";
 const NEEDS_KVM: &str = "these guests need root and /dev/kvm";
@@ -103,6 +103,16 @@ fn tiny(arguments: &str, way: &str, figure: &str) -> Vec<Value> {
     runs
 }
 
+/// The `way` of guests that chase pointers.
+fn chasing_way() -> &'static str {
+    if kernel_has_kvm() { "microvm" } else { "process" }
+}
+
+fn tiny_chase(arguments: &str, figure: &str) -> Vec<Value> {
+    let reported = if kernel_has_kvm() { "KVM microVMs" } else { "processes" };
+    tiny(&format!("{arguments} --set way={}", chasing_way()), reported, figure)
+}
+
 fn of_arm<'a>(runs: &'a [Value], arm: &str) -> &'a Value {
     runs.iter().find(|run| run["arm"] == arm).unwrap()
 }
@@ -150,7 +160,8 @@ fn spark_sorts_and_its_answer_is_checked() {
 
 #[test]
 fn multichase_overcommits_real_guests() {
-    require!(is_root() && has_kvm(), NEEDS_KVM);
+    require_kvm!();
+    require!(is_root(), NEEDS_ROOT);
     let runs = tiny("multichase", "KVM microVMs", "hops_per_second");
     let kernel = of_arm(&runs, "kernel");
     assert!(
@@ -169,11 +180,10 @@ fn ebizzy_has_the_stat_columns() {
 
 #[test]
 fn density_measures_guests_against_their_twins() {
-    require!(is_root() && has_kvm(), NEEDS_KVM);
+    require!(is_root() && can_start_guests(), NEEDS_KVM);
     // On a busy machine any guest may look slow, so none ends the run here.
-    let density = |flags| {
-        tiny(&format!("density --set stop_below=0% {flags}"), "KVM microVMs", "fill_mib_per_second")
-    };
+    let density =
+        |flags| tiny_chase(&format!("density --set stop_below=0% {flags}"), "fill_mib_per_second");
     // With no limit, since huge pages in a full cgroup can bring the OOM killer.
     let huge = density("--case thp --arm kernel --set memory= --set keep_free=10% --set guests=1");
     assert!(value(&huge[0], "slowest_guest_percent") > 0.0, "{huge:?}");
@@ -185,8 +195,8 @@ fn density_measures_guests_against_their_twins() {
 
 #[test]
 fn aging_watches_without_reclaiming() {
-    require!(is_root() && has_kvm(), NEEDS_KVM);
-    let runs = tiny("aging", "KVM microVMs", "twin_speed_percent");
+    require!(is_root() && can_start_guests(), NEEDS_KVM);
+    let runs = tiny_chase("aging", "twin_speed_percent");
     assert_eq!(value(of_arm(&runs, "unwatched"), "overbook_cpu_seconds"), 0.0);
     assert!(runs.len() == 4 && runs.iter().all(|run| value(run, "memory_mib") > 48.0), "{runs:?}");
 }
@@ -210,10 +220,10 @@ fn a_script_is_timed_against_its_twin_and_both_are_checked() {
 
 #[test]
 fn an_arm_ends_at_its_first_guest_that_is_too_slow() {
-    require!(is_root() && has_kvm(), NEEDS_KVM);
+    require!(is_root() && can_start_guests(), NEEDS_KVM);
     let sizes = "--set guests=4 --set hot=100% --set access=uniform --set memory=48M";
-    let finished =
-        Bench::new("").run(&format!("density --scale tiny --case 4k --arm kernel {sizes}"));
+    let arm = format!("--case 4k --arm kernel --set way={}", chasing_way());
+    let finished = Bench::new("").run(&format!("density --scale tiny {arm} {sizes}"));
     let run = &runs(&finished.succeeds())[0];
     assert!(value(run, "guests_fit") <= 1.0 && value(run, "slowest_guest_percent") < 90.0, "{run}");
     let swapped = run["timeline"].as_array().unwrap().iter().map(|at| at["swapped_bytes"].as_u64());
@@ -222,14 +232,16 @@ fn an_arm_ends_at_its_first_guest_that_is_too_slow() {
 
 #[test]
 fn senpais_rule_reclaims_at_its_rate() {
-    require!(is_root() && has_kvm(), NEEDS_KVM);
+    require!(is_root() && can_start_guests(), NEEDS_KVM);
     let bench = Bench::new(
-        r#"guests = { memory = "128M" }
+        r#"parameters = { way = "microvm" }
+        guests = { way = "{{ way }}", memory = "128M" }
         chase = { hot = "5%", duration = "3s" }
         arms = [{ name = "senpai", senpai = { every = "100ms", step = "1%", pressure = "100%" } }]"#,
     );
     // Thirty steps of 1% leave three quarters. Other tests' pressure can only slow that.
-    let left = value(&runs(&bench.run("mine.toml --rounds 1").succeeds())[0], "memory_mib");
+    let finished = bench.run(&format!("mine.toml --rounds 1 --set way={}", chasing_way()));
+    let left = value(&runs(&finished.succeeds())[0], "memory_mib");
     assert!((64.0..128.0).contains(&left), "{left}");
 }
 
@@ -337,13 +349,14 @@ fn arms_for_two_host_kernels_join_across_a_reboot() {
 
 #[test]
 fn a_dead_guest_is_a_failed_run() {
-    require!(is_root() && has_kvm(), NEEDS_KVM);
+    require!(is_root() && can_start_guests(), NEEDS_KVM);
     let bench = Bench::new(
-        r#"guests = { memory = "16M" }
+        r#"parameters = { way = "microvm" }
+        guests = { way = "{{ way }}", memory = "16M" }
         chase = { duration = "2m", duty = "5%" }
         arms = [{ name = "only" }]"#,
     );
-    let mut child = bench.start("mine.toml --rounds 1");
+    let mut child = bench.start(&format!("mine.toml --rounds 1 --set way={}", chasing_way()));
     wait_until("the guest runs", HANG, || !bench.guests().is_empty());
     kill_process(bench.guests()[0], Signal::KILL).unwrap();
     assert_eq!(child.wait().unwrap().code(), Some(1));

@@ -11,7 +11,7 @@ use crate::support::cgroup::TestCgroup;
 use crate::support::daemon::{ConfigFile, http, in_repository};
 use crate::support::program::overbook;
 use crate::support::vm::{MIB, NEEDS, TestVm, bytes, can_swap_guests, rollup};
-use crate::support::{is_root, require};
+use crate::support::{is_root, require, require_kvm};
 
 #[track_caller]
 fn read(text: impl AsRef<[u8]>) -> Value {
@@ -66,6 +66,7 @@ fn the_shipped_config_shows_the_real_defaults_and_examples_that_work() {
 
 #[test]
 fn rules_shield_their_vms_until_a_reload_lifts_them() {
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     let host = TestCgroup::new();
     let [plain, excluded, floored] =

@@ -7,9 +7,10 @@ use std::process::Command;
 use rustix::process::Signal;
 
 use crate::support::background::Background;
+use crate::support::guest::kernel_has_kvm;
 use crate::support::program::{Finished, OVERBOOK};
-use crate::support::vm::{NEEDS, TestVm, bytes, can_swap_guests};
-use crate::support::{PATIENCE, require, wait_until};
+use crate::support::vm::{NEEDS, TestVm, bytes, can_swap_guests, rollup};
+use crate::support::{PATIENCE, require, require_kvm, wait_until};
 
 fn assert_saved_memory(results: &serde_json::Value) {
     let guests = results["guests"].as_array().unwrap();
@@ -59,10 +60,10 @@ fn the_demo_alone_frees_memory_and_touches_no_other_vm() {
     let bystander = TestVm::start("--memory 64M --duty 0%");
     let (mut demo, made, guests) = start_with_own_swap();
     let results = demo.finish().succeeds().json();
-    assert_eq!(results["kvm"], true);
+    assert_eq!(results["kvm"], kernel_has_kvm());
     assert_saved_memory(&results);
     assert_gone(&demo, &made, &guests);
-    assert_eq!(bytes(&bystander.row("vms"), "resident"), bystander.size());
+    assert_eq!(rollup(bystander.guest.pid(), "Swap"), 0);
 }
 
 #[test]
@@ -83,6 +84,7 @@ fn the_demo_alone_cleans_up_after_ctrl_c_and_undo_does_after_sigkill() {
 
 #[test]
 fn swap_is_not_added_unasked_beside_other_vms_nor_put_on_tmpfs() {
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     let _other = TestVm::start("--memory 16M --duty 0%");
     Background::start(["demo", "--swap-dir", "/var/tmp"]).finish().exits(1, &["--yes"]);
@@ -93,6 +95,7 @@ fn swap_is_not_added_unasked_beside_other_vms_nor_put_on_tmpfs() {
 
 #[test]
 fn without_kvm_the_demo_says_so_and_runs_processes() {
+    require_kvm!();
     require!(can_swap_guests() && Path::new("/usr/bin/unshare").exists(), NEEDS);
     let state = tempfile::tempdir().unwrap();
     let hide_kvm = r#"mount --bind /dev/null /dev/kvm && exec "$0" demo --json --state-dir "$1""#;

@@ -16,7 +16,7 @@ use crate::support::cgroup::{TestCgroup, unique};
 use crate::support::daemon::{Killed, http, is_installed, masks};
 use crate::support::guest::command_in;
 use crate::support::vm::{MIB, NEEDS, TestVm, bytes, can_swap_guests, rollup};
-use crate::support::{is_root, require};
+use crate::support::{is_root, require, require_kvm};
 
 /// Every file of a cgroup that can be both read and set, but for its counters and members.
 fn settings(cgroup: &TestCgroup) -> Vec<(PathBuf, String)> {
@@ -93,6 +93,7 @@ fn a_second_daemon_is_refused_and_a_torn_journal_is_undone() {
 
 #[test]
 fn vms_that_come_and_go_many_times_a_second_leave_nothing_behind() {
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     let host = TestCgroup::new();
     let mut steady = TestVm::start_in(host.child("steady"), "--memory 32M --duty 0%");
@@ -155,6 +156,7 @@ impl Drop for Frozen<'_> {
 
 #[test]
 fn a_cgroup_that_is_frozen_or_vanishes_holds_up_only_its_own_vm() {
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     let host = TestCgroup::new();
     let start = |name| TestVm::start_in(host.child(name), "--memory 64M --duty 0%");
@@ -185,6 +187,7 @@ fn a_cgroup_that_is_frozen_or_vanishes_holds_up_only_its_own_vm() {
 
 #[test]
 fn a_qemu_that_migrates_is_left_alone_until_it_has_stopped() {
+    require_kvm!();
     require!(
         can_swap_guests() && is_installed("qemu-system-x86_64"),
         "this needs QEMU, KVM and swap"

@@ -15,7 +15,7 @@ use crate::support::daemon::{Killed, http, in_repository, is_installed};
 use crate::support::guest::{Guest, command_in};
 use crate::support::program::{Finished, OVERBOOK};
 use crate::support::vm::{MIB, TestVm, can_swap_guests};
-use crate::support::{PATIENCE, require, wait_until};
+use crate::support::{PATIENCE, require, require_kvm, wait_until};
 
 const NEEDS: &str = "this needs Prometheus, root, /dev/kvm and swap";
 
@@ -82,6 +82,7 @@ fn each_alert_fires_for_its_fault_and_not_without() {
 
 #[test]
 fn prometheus_scrapes_the_daemon_and_every_dashboard_query_finds_data() {
+    require_kvm!();
     require!(can_swap_guests() && is_installed("prometheus"), NEEDS);
     let vm = TestVm::start("--memory 64M --duty 0%");
     let mut daemon = Background::daemon("--cold-after 1s --pack --listen 0", &[&vm.target()]);
@@ -117,6 +118,7 @@ fn prometheus_scrapes_the_daemon_and_every_dashboard_query_finds_data() {
 
 #[test]
 fn awkward_names_stay_text_and_stay_distinct_everywhere() {
+    require_kvm!();
     require!(can_swap_guests() && is_installed("prometheus"), NEEDS);
     let endings: [&[u8]; 10] = [
         b"\"},x=\"'",

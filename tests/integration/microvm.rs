@@ -9,9 +9,9 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::support::guest::{Guest, has_kvm};
+use crate::support::guest::{Guest, can_start_guests, kernel_has_kvm};
 use crate::support::program::{command, overbook};
-use crate::support::{is_root, require, wait_until};
+use crate::support::{is_root, require, require_kvm, wait_until};
 
 const MIB: u64 = 1 << 20;
 const PAGE: u64 = 4096;
@@ -60,7 +60,7 @@ fn smaps_field(guest: &Guest, field: &str) -> u64 {
 
 #[test]
 fn every_kind_of_guest_runs_and_keeps_its_pages() {
-    require!(has_kvm(), "no /dev/kvm");
+    require!(can_start_guests(), "cannot open /dev/kvm");
     for kind in [
         "--pages 4k --layout contiguous",
         "--pages THP --vcpus 3 --write",
@@ -78,7 +78,7 @@ fn every_kind_of_guest_runs_and_keeps_its_pages() {
         let descriptors = fs::read_dir(format!("/proc/{}/fd", guest.pid())).unwrap();
         let mut links = descriptors.map(|entry| fs::read_link(entry.unwrap().path()).unwrap());
         let is_vm = links.any(|link| link.as_os_str() == "anon_inode:kvm-vm");
-        assert_eq!(is_vm, !kind.contains("--no-kvm"));
+        assert_eq!(is_vm, kernel_has_kvm() && !kind.contains("--no-kvm"));
 
         run_for(&mut guest, 100_000);
         let verified = guest.ask("verify");
@@ -94,7 +94,7 @@ fn every_kind_of_guest_runs_and_keeps_its_pages() {
 
 #[test]
 fn the_pages_that_change_are_exactly_those_called_hot() {
-    require!(has_kvm() && is_root(), "needs /dev/kvm and root");
+    require!(can_start_guests() && is_root(), "needs /dev/kvm and root");
     let mut guest = Guest::start(&["--memory", "16M", "--hot", "10%", "--write", "--duty", "0%"]);
     let ram = Ram::of(&guest);
     let before = ram.pages(4096);
@@ -109,7 +109,7 @@ fn the_pages_that_change_are_exactly_those_called_hot() {
 
 #[test]
 fn a_damaged_or_stale_page_is_reported_and_fails_the_run() {
-    require!(has_kvm() && is_root(), "needs /dev/kvm and root");
+    require!(can_start_guests() && is_root(), "needs /dev/kvm and root");
     let mut guest = Guest::start(&["--memory", "16M", "--hot", "100%", "--write", "--duty", "0%"]);
     let ram = Ram::of(&guest);
     let original = ram.page(77);
@@ -131,7 +131,7 @@ fn a_damaged_or_stale_page_is_reported_and_fails_the_run() {
 
 #[test]
 fn an_idle_guest_never_wakes_and_ends_cleanly_on_sigterm() {
-    require!(has_kvm(), "no /dev/kvm");
+    require!(can_start_guests(), "cannot open /dev/kvm");
     let mut guest = Guest::start(&["--memory", "16M", "--duty", "0%"]);
     let pid = guest.pid();
     let switches = || -> Vec<String> {
@@ -206,7 +206,7 @@ fn a_guest_far_larger_than_the_host_starts_only_if_little_is_filled() {
         overbook("load microvm --memory 1T --pages memfd".split(' '))
             .exits(1, &["cannot fill 1 TiB"]);
     }
-    require!(has_kvm(), "no /dev/kvm");
+    require!(can_start_guests(), "cannot open /dev/kvm");
     let mut guest = Guest::start(&["--memory", "48G", "--fill", "8M"]);
     run_for(&mut guest, 10_000);
     guest.assert_intact();
@@ -226,7 +226,7 @@ fn a_timed_run_outlives_its_stdin_and_ends_by_verifying() {
 
 #[test]
 fn a_chasing_guest_touches_only_its_arena() {
-    require!(has_kvm(), "no /dev/kvm");
+    require_kvm!();
     let args = "load chase --microvm --memory 2G --arena 16M --threads 2 --json";
     let mut guest = Guest::spawn(command(args.split(' ')));
     run_for(&mut guest, 1_000_000);

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use crate::support::background::Background;
 use crate::support::cgroup::{TestCgroup, unique};
-use crate::support::guest::{Guest, has_kvm};
+use crate::support::guest::{Guest, can_start_guests};
 use crate::support::packing::{
     NEEDS, TestCpuset, can_pack, mask, packed, pin, slice, thread_named, threads,
 };
 use crate::support::program::{Finished, overbook};
 use crate::support::puppet::Puppet;
-use crate::support::require;
+use crate::support::{require, require_kvm};
 
 /// Longer than the packer takes to notice what someone else has done.
 const NOTICE: Duration = Duration::from_millis(2500);
@@ -31,12 +31,14 @@ fn guest(duty: &str) -> (Guest, String, u32) {
     let name = unique("packed");
     let guest = Guest::start(&["--name", &name, "--memory", "32M", "--duty", duty]);
     let vcpu = thread_named(guest.pid(), "vcpu0");
-    (guest, format!("vm:{name}"), vcpu)
+    let target = guest.target(&name);
+    (guest, target, vcpu)
 }
 
 #[test]
 fn alone_two_light_guests_share_a_core_until_they_turn_busy() {
-    require!(can_pack() && has_kvm(), "this needs root, two big cores and /dev/kvm");
+    require_kvm!();
+    require!(can_pack() && can_start_guests(), "this needs root, two big cores and /dev/kvm");
     let (mut first, first_target, first_vcpu) = guest("20%");
     let (mut second, second_target, second_vcpu) = guest("20%");
     let vcpus = [first_vcpu, second_vcpu];
@@ -62,7 +64,7 @@ fn alone_two_light_guests_share_a_core_until_they_turn_busy() {
 
 #[test]
 fn a_pinned_vcpu_stays_put_and_a_killed_packer_is_undone() {
-    require!(can_pack() && has_kvm(), "this needs root, two big cores and /dev/kvm");
+    require!(can_pack() && can_start_guests(), "this needs root, two big cores and /dev/kvm");
     let (_free, free_target, free_vcpu) = guest("0%");
     let (_pinned, pinned_target, pinned_vcpu) = guest("0%");
     let (gone, gone_target, gone_vcpu) = guest("0%");

@@ -5,9 +5,9 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use crate::support::background::Background;
-use crate::support::guest::Guest;
-use crate::support::require;
+use crate::support::guest::{Guest, kernel_has_kvm};
 use crate::support::vm::{MIB, NEEDS, PAGE, TestVm, bytes, can_swap_guests, rollup};
+use crate::support::{require, require_kvm};
 
 /// A guest, and an idle one in the same cgroup. The neighbour comes first, so that it is
 /// dropped before that cgroup.
@@ -23,6 +23,11 @@ fn paged_out(vm: &TestVm) -> HashSet<u64> {
     let first = vm.guest.ready["ram_address"].as_u64().unwrap() / PAGE;
     pagemap.read_exact_at(&mut words, first * 8).unwrap();
     (0..).zip(words.chunks(8)).filter(|(_, word)| word[7] >> 7 == 0).map(|(page, _)| page).collect()
+}
+
+/// Only a VM gets `probe` unasked.
+fn probing(command: &str) -> String {
+    if kernel_has_kvm() { command.into() } else { format!("{command} --tracker probe") }
 }
 
 fn hot(vm: &mut TestVm) -> HashSet<u64> {
@@ -43,7 +48,7 @@ fn a_vm_without_a_cgroup_of_its_own_gives_up_exactly_its_cold_pages() {
     for pages in ["4k", "memfd"] {
         let (neighbour, vm) =
             &mut with_neighbour(&format!("--memory 512M --hot 25% --pages {pages}"));
-        let row = vm.row("reclaim --older-than 2s");
+        let row = vm.row(&probing("reclaim --older-than 2s"));
         let (precision, recall) = precision_and_recall(vm);
         eprintln!("{pages}: precision {precision:.4}, recall {recall:.4}: {row}");
         assert!(row["tracker"] == "probe" && precision >= 0.99 && recall >= 0.95);
@@ -59,15 +64,15 @@ fn only_huge_pages_that_are_mostly_cold_stay_split() {
     require!(can_swap_guests(), NEEDS);
     let (_, vm) = &mut with_neighbour("--memory 256M --hot 20% --pages thp");
     let huge = vm.huge();
-    vm.row("reclaim --older-than 2s");
+    vm.row(&probing("reclaim --older-than 2s"));
     assert!(vm.huge() >= huge * 9 / 10, "unasked, {} of {huge} stayed", vm.huge());
-    vm.row("reclaim --older-than 2s --split-huge");
+    vm.row(&probing("reclaim --older-than 2s --split-huge"));
     let (precision, recall) = precision_and_recall(vm);
     assert!(precision >= 0.99 && recall >= 0.90, "{precision} {recall}");
     vm.guest.assert_intact();
 
     let (_, vm) = &mut with_neighbour("--memory 256M --hot 50% --pages thp --layout contiguous");
-    vm.row("reclaim --older-than 2s --split-huge");
+    vm.row(&probing("reclaim --older-than 2s --split-huge"));
     assert!(
         vm.huge() >= vm.hot() * 95 / 100 && precision_and_recall(vm).1 >= 0.95,
         "{}",
@@ -80,7 +85,8 @@ fn only_huge_pages_that_are_mostly_cold_stay_split() {
 fn the_daemon_follows_a_hot_set_that_drifts() {
     require!(can_swap_guests(), NEEDS);
     let (_, vm) = &mut with_neighbour("--memory 128M --hot 16M --drift 40s");
-    let mut daemon = Background::start(["run", "--cold-after", "2s", &vm.target()]);
+    let mut daemon =
+        Background::start(probing(&format!("run --cold-after 2s {}", vm.target())).split(' '));
     let first = hot(vm);
     let mut left = HashSet::new();
     daemon.wait_until("a third of the hot set replaced", |_| {
@@ -99,7 +105,8 @@ fn the_daemon_follows_a_hot_set_that_drifts() {
 fn warm_brings_back_the_most_recently_used_first() {
     require!(can_swap_guests(), NEEDS);
     let (_, vm) = &mut with_neighbour("--memory 64M --hot 4M --layout contiguous");
-    let mut daemon = Background::start(["-v", "run", "--cold-after", "1s", &vm.target()]);
+    let mut daemon =
+        Background::start(probing(&format!("-v run --cold-after 1s {}", vm.target())).split(' '));
     let settle = |daemon: &mut Background, vm: &mut TestVm| {
         daemon.wait_until("the cold pages found", |_| precision_and_recall(vm).1 >= 0.97);
         let harvests = |daemon: &Background| daemon.log().matches("harvest").count();
@@ -120,6 +127,7 @@ fn warm_brings_back_the_most_recently_used_first() {
 
 #[test]
 fn the_heat_map_shows_where_the_hot_set_lies() {
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     let vm = TestVm::start("--memory 256M --fill 75% --hot 64M --layout contiguous");
     let shown = vm.run("wss --window 2s --map").succeeds().stdout;

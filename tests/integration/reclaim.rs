@@ -7,8 +7,8 @@ use crate::support::cgroup::TestCgroup;
 use crate::support::guest::command_in;
 use crate::support::memcached::{Memcached, has_memcached};
 use crate::support::program::{Finished, overbook};
-use crate::support::require;
 use crate::support::vm::{MIB, NEEDS, TestVm, bytes, can_swap_guests, rollup};
+use crate::support::{require, require_kvm};
 
 /// Reclaims, and checks the shares of cold memory freed and of hot pages that faulted back.
 #[track_caller]
@@ -47,6 +47,7 @@ fn scattered_base_pages_give_up_their_cold_part_and_warm_brings_it_back() {
 
 #[test]
 fn shared_memory_is_reclaimed_and_warmed_without_filling_its_holes() {
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     let mut vm = TestVm::start("--memory 640M --fill 512M --hot 60% --pages memfd");
     assert_reclaims(&mut vm, "", 0.90, 0.03);

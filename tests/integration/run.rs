@@ -6,11 +6,12 @@ use rustix::process::Signal;
 
 use crate::support::background::Background;
 use crate::support::cgroup::TestCgroup;
-use crate::support::require;
 use crate::support::vm::{MIB, NEEDS, TestVm, can_swap_guests};
+use crate::support::{require, require_kvm};
 
 #[test]
 fn guests_are_served_as_they_come_and_an_all_hot_one_loses_nothing() {
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     let host = TestCgroup::new();
     let mut busy = TestVm::start_in(host.child("busy"), "--memory 512M --hot 100%");

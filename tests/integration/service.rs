@@ -16,10 +16,11 @@ use crate::support::cgroup::TestCgroup;
 use crate::support::daemon::{ConfigFile, Killed, in_repository, is_installed};
 use crate::support::program::{Finished, OVERBOOK, command, overbook};
 use crate::support::vm::{MIB, NEEDS, TestVm, bytes, can_swap_guests, rollup};
-use crate::support::{PATIENCE, is_root, require, wait_until};
+use crate::support::{PATIENCE, is_root, require, require_kvm, wait_until};
 
 #[test]
 fn status_tells_what_the_kernel_would_and_follows_memory_that_comes_back() {
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     for pages in ["4k", "memfd"] {
         let mut vm = TestVm::start(&format!("--memory 128M --duty 0% --pages {pages}"));
@@ -52,6 +53,7 @@ fn status_tells_what_the_kernel_would_and_follows_memory_that_comes_back() {
 
 #[test]
 fn a_pause_stops_reclaim_at_once_outlasts_a_restart_and_spares_the_others() {
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     let host = TestCgroup::new();
     let vm = TestVm::start_in(host.child("paused"), "--memory 512M --duty 0%");
@@ -189,6 +191,7 @@ impl Drop for Terminal {
 
 #[test]
 fn top_follows_a_daemon_at_any_size_and_gives_the_terminal_back() {
+    require_kvm!();
     require!(can_swap_guests() && is_installed("tmux"), "this needs tmux, root, KVM and swap");
     let host = TestCgroup::new();
     let vms = ["a", "b"].map(|name| TestVm::start_in(host.child(name), "--memory 32M --duty 0%"));

@@ -4,10 +4,10 @@ use serde_json::Value;
 
 use crate::support::background::Background;
 use crate::support::cgroup::{TestCgroup, unique};
-use crate::support::guest::Guest;
+use crate::support::guest::{Guest, kernel_has_kvm};
 use crate::support::program::overbook;
-use crate::support::require;
 use crate::support::vm::{MIB, NEEDS, TestVm, bytes, can_swap_guests};
+use crate::support::{require, require_kvm};
 
 #[test]
 fn working_sets_are_within_five_points_and_the_margin_covers_them() {
@@ -41,7 +41,8 @@ fn working_sets_are_within_five_points_and_the_margin_covers_them() {
 }
 
 fn assert_adds_up(row: &Value, vm: &TestVm) {
-    assert_eq!((&row["name"], &row["pid"]), (&vm.name.as_str().into(), &vm.guest.pid().into()));
+    assert_eq!(row["pid"], vm.guest.pid());
+    assert_eq!(row["name"] == vm.name.as_str(), kernel_has_kvm(), "{row}");
     assert_eq!(bytes(row, "hot") + bytes(row, "cold"), bytes(row, "resident"));
     assert!(bytes(row, "resident") > vm.size() - MIB, "an earlier sample was put back: {row}");
     let ages = row["ages"].as_array().unwrap().iter().map(|age| age["bytes"].as_u64().unwrap());
@@ -50,6 +51,7 @@ fn assert_adds_up(row: &Value, vm: &TestVm) {
 
 #[test]
 fn a_vm_is_found_by_name_pid_or_cgroup_with_its_ram_and_vcpus() {
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     let parent = TestCgroup::new();
     let vm = TestVm::start_in(parent.child("vm"), "--memory 16M --vcpus 3 --duty 0%");
@@ -65,6 +67,7 @@ fn a_vm_is_found_by_name_pid_or_cgroup_with_its_ram_and_vcpus() {
 
 #[test]
 fn the_table_has_a_bar_and_keeps_a_hostile_name_as_text() {
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     let name = unique("a\x1b[2J\nb");
     let _guest = Guest::start(&["--name", &name, "--memory", "32M", "--hot", "50%"]);
@@ -83,11 +86,13 @@ fn referenced_measures_a_process_and_is_refused_for_a_guest() {
         let row = &run.succeeds().json()["targets"][0];
         assert!(bytes(row, "hot").abs_diff(process.hot()) < process.size() / 20, "{row}");
     }
+    require_kvm!();
     TestVm::start("--memory 16M").run("wss --tracker referenced").exits(1, &["cannot see"]);
 }
 
 #[test]
 fn targets_that_cannot_be_measured_say_why_and_the_rest_are_served() {
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     let [good, locked, doomed] =
         ["", "--mlock", ""].map(|args| TestVm::start(&format!("--memory 64M --duty 0% {args}")));
@@ -112,6 +117,7 @@ fn targets_that_cannot_be_measured_say_why_and_the_rest_are_served() {
 
 #[test]
 fn namesakes_are_never_guessed_between() {
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     let (name, cgroup) = (unique("twin"), TestCgroup::new());
     let args = ["--name", &name, "--memory", "16M", "--duty", "0%"];
@@ -125,6 +131,7 @@ fn namesakes_are_never_guessed_between() {
 #[test]
 fn firecracker_is_left_out_until_it_is_asked_for() {
     use std::os::unix::process::CommandExt;
+    require_kvm!();
     require!(can_swap_guests(), NEEDS);
     // A stand-in: a real KVM guest under Firecracker's program name.
     let cgroup = TestCgroup::new();

@@ -14,9 +14,15 @@ use super::program::OVERBOOK;
 /// Only guards against a hang.
 const PATIENCE: Duration = Duration::from_secs(300);
 
+/// Where it has none, a plain process runs each guest's workload.
+pub fn kernel_has_kvm() -> bool {
+    let devices = std::fs::read_to_string("/proc/misc").unwrap();
+    cfg!(target_arch = "x86_64") && devices.lines().any(|line| line.ends_with(" kvm"))
+}
+
 /// For `require!`.
-pub fn has_kvm() -> bool {
-    cfg!(target_arch = "x86_64") && std::fs::File::options().write(true).open("/dev/kvm").is_ok()
+pub fn can_start_guests() -> bool {
+    !kernel_has_kvm() || std::fs::File::options().write(true).open("/dev/kvm").is_ok()
 }
 
 /// A command that joins each cgroup directory and then becomes `program`.
@@ -49,6 +55,10 @@ impl Guest {
     pub fn start_in(cgroups: &[impl AsRef<Path>], args: &[&str]) -> Self {
         let mut command = command_in(cgroups, OVERBOOK);
         command.args(["load", "microvm", "--json"]).args(args);
+        if !kernel_has_kvm() && !args.contains(&"--no-kvm") {
+            eprintln!("the kernel offers no KVM, so a plain process stands in for this guest");
+            command.arg("--no-kvm");
+        }
         Self::spawn(command)
     }
 
@@ -72,6 +82,11 @@ impl Guest {
 
     pub fn pid(&self) -> u32 {
         self.child.id()
+    }
+
+    /// How to name it to `overbook`, which knows only a VM by its `name`.
+    pub fn target(&self, name: &str) -> String {
+        if self.ready["kvm"] == true { format!("vm:{name}") } else { format!("pid:{}", self.pid()) }
     }
 
     /// Sends a command and returns the event that answers it.

@@ -27,6 +27,22 @@ macro_rules! require {
 }
 pub(crate) use require;
 
+/// For a test in which no process can stand in for a VM. A kernel without KVM is the one lack
+/// that installing cannot mend, so it skips the test under CI too.
+macro_rules! require_kvm {
+    () => {
+        if !$crate::support::guest::kernel_has_kvm() {
+            eprintln!("skipped: this needs a real VM, and the kernel offers no KVM on x86-64");
+            return;
+        }
+        $crate::support::require!(
+            $crate::support::guest::can_start_guests(),
+            "cannot open /dev/kvm"
+        );
+    };
+}
+pub(crate) use require_kvm;
+
 /// Third-party snapshots and tool output, which are not part of this repository.
 pub fn reference_data(path: &str) -> Option<PathBuf> {
     let root = std::env::var_os("OVERBOOK_TEST_DATA");

@@ -5,17 +5,17 @@ use std::fs;
 use serde_json::Value;
 
 use super::cgroup::{TestCgroup, unique};
-use super::guest::{Guest, has_kvm};
+use super::guest::{Guest, can_start_guests};
 use super::program::{Finished, overbook};
 
 pub const MIB: u64 = 1 << 20;
 pub const PAGE: u64 = 4096;
 
-pub const NEEDS: &str = "this needs root, /dev/kvm on x86-64, and swap: use scripts/test";
+pub const NEEDS: &str = "this needs root, swap, and access to /dev/kvm: use scripts/test";
 
 pub fn can_swap_guests() -> bool {
     let has_swap = fs::read_to_string("/proc/swaps").is_ok_and(|swaps| swaps.lines().count() > 1);
-    super::is_root() && has_kvm() && has_swap
+    super::is_root() && can_start_guests() && has_swap
 }
 
 /// Fields drop in order: the guest before its cgroup.
@@ -41,7 +41,7 @@ impl TestVm {
     }
 
     pub fn target(&self) -> String {
-        format!("vm:{}", self.name)
+        self.guest.target(&self.name)
     }
 
     /// `overbook` with `args`, split at spaces, and this VM as the target.
