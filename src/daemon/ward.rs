@@ -105,9 +105,8 @@ impl Ward {
     }
 
     pub fn carry_out(&mut self, decision: Decision, dry_run: bool) {
-        if let Some((_, worker)) = self.worker.as_ref().filter(|_| decision.action != Action::Hold)
-        {
-            worker.send(decision.action);
+        if let Some((_, worker)) = &self.worker {
+            worker.follow(&decision);
         }
         if !matches!(decision.action, Action::Hold | Action::Measure) {
             self.last_action = Some((Instant::now(), decision.clone()));

@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use crate::linux::signals::Stop;
 use crate::memory::ages::PageAges;
-use crate::memory::policy::{Action, Observation, Order, Phase};
+use crate::memory::policy::{Action, Decision, Observation, Order, Phase, Reason};
 use crate::memory::pools::Pool;
 use crate::memory::reading::Reading;
 use crate::memory::reclaim::Ended;
@@ -42,6 +42,8 @@ struct Desk {
     report: Report,
     /// An action has been sent, and its result is not yet in the report.
     pending: bool,
+    /// The policy will reclaim nothing on the strength of this window.
+    over_budget: bool,
 }
 
 #[derive(Clone, Default)]
@@ -78,9 +80,13 @@ impl Worker {
         report
     }
 
-    pub fn send(&self, action: Action) {
-        self.desk.lock().pending = true;
-        let _ = self.actions.send(action);
+    pub fn follow(&self, decision: &Decision) {
+        let mut desk = self.desk.lock();
+        desk.over_budget = matches!(decision.reason, Reason::Refaults | Reason::Pressure);
+        if decision.action != Action::Hold {
+            desk.pending = true;
+            let _ = self.actions.send(decision.action);
+        }
     }
 
     /// The thread ends once it has put back what its tracker disturbed.
@@ -141,6 +147,9 @@ impl Job {
         let glance = GLANCE_EVERY.min(self.plan.window / 2);
         let mut action = Some(Action::Measure);
         while !self.stop.requested() {
+            if action.is_none() && self.desk.lock().over_budget {
+                shift.steward.expect_no_eviction();
+            }
             match action {
                 Some(action) => self.act(&mut shift, action)?,
                 None if shift.look_is_due() && shift.steward.has_outgrown_window()? => {

@@ -141,6 +141,11 @@ impl Steward {
         self.counters().map(drop)
     }
 
+    /// Holds until the next window begins.
+    pub fn expect_no_eviction(&mut self) {
+        self.tracker.expect_no_eviction();
+    }
+
     /// Ends the window, and heals what it and any eviction have split unasked.
     pub fn rest(&mut self) {
         self.next_look = None;

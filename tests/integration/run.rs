@@ -82,6 +82,22 @@ fn memory_that_is_seldom_used_is_watched_for_longer_and_stays() {
 }
 
 #[test]
+fn a_guest_that_is_over_its_budget_is_not_primed() {
+    require!(can_swap_guests(), NEEDS);
+    let mut vm = TestVm::start("--memory 256M --hot 4M --duty 0%");
+    vm.row("reclaim --older-than 1s");
+    vm.guest.ask("touch 0% 50%");
+    // Half of it now looks cold, and would be primed for a quarter of the way through the window.
+    let mut daemon = Background::start(["-v", "run", "--cold-after", "24s", &vm.target()]);
+    daemon.wait_for_row(&vm.target(), "a window begun", |row| !row["tracker"].is_null());
+    vm.guest.ask("touch 50% 55%");
+    daemon.wait_for_log("over its refault budget");
+    std::thread::sleep(Duration::from_secs(6));
+    daemon.stop();
+    assert!(!daemon.log().contains("priming"), "{}", daemon.log());
+}
+
+#[test]
 fn a_dry_run_says_what_it_would_do_and_takes_nothing() {
     require!(can_swap_guests(), NEEDS);
     let vm = TestVm::start("--memory 256M --hot 20%");

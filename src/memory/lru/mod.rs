@@ -57,6 +57,7 @@ impl Lru {
         let mut lap = match self.lap.take() {
             Some(lap) => lap,
             None => {
+                tracing::debug!("{}: priming the LRU", self.target);
                 let spaces = self.target.memory()?;
                 for space in &spaces {
                     match deactivate(space) {

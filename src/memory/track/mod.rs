@@ -93,6 +93,9 @@ pub trait Tracker: Send {
     /// Ends the window early if need be, and puts back what it disturbed.
     fn rest(&mut self) {}
 
+    /// Nothing will be evicted in this window, so nothing need be prepared for that.
+    fn expect_no_eviction(&mut self) {}
+
     /// Huge pages are to be split. True if the tracker will see to that in the next window, and
     /// split just those that are mostly cold; false if it cannot tell which those are.
     fn expect_split(&mut self) -> bool {

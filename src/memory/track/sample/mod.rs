@@ -56,6 +56,9 @@ pub struct Sample {
     lru: Option<Lru>,
     /// Nothing was asked for after the last priming, as when the target is at its floor.
     primed_in_vain: bool,
+    /// This window may lead to eviction. Priming reorders the LRU that the kernel is relying on
+    /// for a target in trouble, whose slowness also makes it look cold.
+    may_evict: bool,
     evicted: bool,
     /// The resident size at which the last window found nothing to take.
     settled_at: Option<Bytes>,
@@ -87,6 +90,7 @@ impl Sample {
             alone: false,
             lru: None,
             primed_in_vain: false,
+            may_evict: true,
             evicted: false,
             settled_at: None,
             split: HugePages::default(),
@@ -107,7 +111,7 @@ impl Sample {
     /// something will still be idle at its end, since priming costs a pass over every page. A
     /// guest that takes a while to go round its memory looks cold at first too, but less each time.
     fn prime_if_promising(&mut self, reading: &Reading) -> Result<()> {
-        let Some(&end) = self.looks.first() else { return Ok(()) };
+        let Some(&end) = self.looks.first().filter(|_| self.may_evict) else { return Ok(()) };
         // A longer window is of no use unless the LRU has watched for as long.
         let promising = reading.still_returning
             || !self.primed_in_vain && self.patience.idle_at(end) > reading.margin.scale(2.0);
@@ -147,6 +151,7 @@ impl Tracker for Sample {
         self.looks = [1, 2, 4, 8].map(|part| self.plan.window / part).into();
         self.looks.extend((self.plan.window / 16 >= FIRST_LOOK).then_some(FIRST_LOOK));
         (self.looks_taken, self.patience) = (0, Patience::new(self.plan.window));
+        self.may_evict = true;
         Ok(self.looks.last().copied().unwrap_or_default())
     }
 
@@ -162,7 +167,7 @@ impl Tracker for Sample {
         if age >= self.plan.window / 8 {
             self.patience.note(age, reading.takeable(age));
         }
-        let may_go_on = self.alone && self.plan.continuous && !self.evicted;
+        let may_go_on = self.alone && self.plan.continuous && self.may_evict && !self.evicted;
         if self.looks.is_empty() && may_go_on && self.patience.wants_longer(reading.margin) {
             reading.still_returning = true;
             self.looks.push(age + self.plan.window);
@@ -212,6 +217,10 @@ impl Tracker for Sample {
         } else {
             self.faults += window.put_back();
         }
+    }
+
+    fn expect_no_eviction(&mut self) {
+        self.may_evict = false;
     }
 
     fn expect_split(&mut self) -> bool {
