@@ -122,6 +122,7 @@ fn memcached_is_pushed_into_swap_and_read_back() {
     require!(is_root() && has_memcached(), "needs root and memcached");
     let runs = tiny("memcached", "processes", "ops_per_second");
     assert!(value(of_arm(&runs, "kernel"), "major_faults") > 0.0);
+    assert!(value(of_arm(&runs, "kernel"), "memory_mib") > 56.0, "counted as it exited: {runs:?}");
     assert!(value(of_arm(&runs, "overbook"), "latency_p99_ms") > 0.0);
 }
 

@@ -1,9 +1,9 @@
 //! One guest that runs the experiment's script: starting it, and following what it prints.
 
-use std::io::{self, PipeReader, Read};
+use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -38,7 +38,12 @@ pub fn whole_text(script: &Script, overbook: &Path, number: u32) -> Result<Strin
 }
 
 enum Shell {
-    Process { child: OwnedChild, output: PipeReader },
+    /// It lingers after its script until `leash` is closed, so that its memory can be counted.
+    Process {
+        child: OwnedChild,
+        output: PipeReader,
+        leash: Option<PipeWriter>,
+    },
     Qemu(Running),
 }
 
@@ -49,21 +54,23 @@ impl Shell {
         rustix::io::ioctl_fionbio(&output, true)?;
         let mut command = Command::new("unshare");
         command.args(["--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec"]);
-        command.arg(whole_text(script, &std::env::current_exe()?, number)?);
+        let text = whole_text(script, &std::env::current_exe()?, number)?;
+        command.arg(format!("exec 9<&0 </dev/null; {text}ended=$?; read _ <&9 || exit $ended"));
         command.current_dir(&stage.session.plan.dir);
-        command.stdin(Stdio::null()).stderr(writer.try_clone()?).stdout(writer);
+        let (input, leash) = io::pipe()?;
+        command.stdin(input).stderr(writer.try_clone()?).stdout(writer);
         if script.twins {
             command.process_group(0);
         }
         stage.admit(role, &mut command)?;
-        Ok(Self::Process { child: OwnedChild::spawn(&mut command)?, output })
+        Ok(Self::Process { child: OwnedChild::spawn(&mut command)?, output, leash: Some(leash) })
     }
 
     /// Adds new output to `into`. Gives the exit status once there is one and no more output.
     fn poll(&mut self, into: &mut Vec<u8>) -> Result<Option<i32>> {
         match self {
             Self::Qemu(qemu) => Ok(qemu.poll(into, &mut io::sink())?.map(i32::from)),
-            Self::Process { child, output } => {
+            Self::Process { child, output, .. } => {
                 let status = child.try_wait()?;
                 match output.take(KEPT_OUTPUT.0).read_to_end(into) {
                     Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error.into()),
@@ -115,6 +122,13 @@ impl Guest {
         };
         let signal = if held { Signal::STOP } else { Signal::CONT };
         Ok(kill_process_group(Pid::from_child(child), signal)?)
+    }
+
+    /// Lets it end, if it has done its measured part.
+    pub fn release(&mut self) {
+        if let (Shell::Process { leash, .. }, Some(_)) = (&mut self.shell, self.took) {
+            *leash = None;
+        }
     }
 
     /// Says whether the guest has reported a new speed.

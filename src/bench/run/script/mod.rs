@@ -32,6 +32,7 @@ pub fn run(stage: &mut Stage, script: &Script) -> Result<()> {
         if guests.iter().all(|guest| guest.took.is_some()) {
             stage.end_measuring()?;
         }
+        guests.iter_mut().for_each(Guest::release);
     }
 
     let slowest = guests.iter().filter_map(|guest| guest.took).max().unwrap_or_default();

@@ -35,6 +35,7 @@ pub fn run(stage: &mut Stage, script: &Script) -> Result<()> {
     }
     stage.record(figures::OF_TWINS, 100.0 * twins_time.div_duration_f64(own_time));
 
+    all.iter_mut().for_each(Guest::release);
     all.iter().try_for_each(|guest| guest.hold(false))?;
     while all.iter().any(|guest| !guest.exited) {
         follow_all(stage, script, &mut all, Duration::MAX)?;
