@@ -75,6 +75,14 @@ fn every_mistake_is_reported_with_its_line() {
 }
 
 #[test]
+fn twins_and_figures_that_would_go_unused_are_warned_of() {
+    let racing = GOOD.replace("[script]", "[script]\ntwins = true");
+    dry_run(racing, &[]).exits(0, &["are not read", "twin_speed_percent"]);
+    overbook("bench run multichase --dry-run --set twins=true --set way=process".split(' '))
+        .exits(0, &["get no twins"]);
+}
+
+#[test]
 fn the_command_line_changes_parameters_rounds_and_arms() {
     let flags = ["--set", "size=6g", "--rounds", "7", "--arm", "plain", "--arm", "mine=--dry-run"];
     let text = dry_run(GOOD, &flags).succeeds().stdout;

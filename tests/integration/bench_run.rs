@@ -213,7 +213,9 @@ fn a_script_is_timed_against_its_twin_and_both_are_checked() {
         run = "step=0; while [ $step -lt $steps ]; do step=$((step + 1)); done"
         check = "echo $step >> log""#,
     );
-    let run = &runs(&bench.run("mine.toml --rounds 1").succeeds())[0];
+    let finished = bench.run("mine.toml --rounds 1").succeeds();
+    assert!(finished.json()["findings"][0].to_string().contains("twin_speed_percent"));
+    let run = &runs(&finished)[0];
     assert!(value(run, "twin_speed_percent") > 200.0, "the twin had far more to do: {run}");
     let log = bench.read("log");
     assert!(log == "1000\n1000000\n" || log == "1000000\n1000\n", "{log}");

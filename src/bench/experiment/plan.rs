@@ -8,7 +8,7 @@ use toml::Spanned;
 
 use super::resolve::{CheckArguments, Resolver};
 use super::scope::Scope;
-use super::trial::Trial;
+use super::trial::{Trial, Work};
 use super::{DEFAULT_SCALE, Experiment, Need, file, formula, unknown};
 use crate::bench::figures;
 use crate::bench::record::{Arm, Figure};
@@ -119,7 +119,7 @@ impl Experiment {
             parameters: common.values()?,
             notes: file.notes.iter().map(|note| common.text(note)).collect::<Result<_>>()?,
             needs: file.needs.clone(),
-            figures: self.figures(&common)?,
+            figures: self.figures(&common, &trials)?,
             cases: cases.iter().map(|case| case.name.clone()).collect(),
             arms: arms
                 .iter()
@@ -188,9 +188,13 @@ impl Experiment {
     }
 
     /// The file's own figures, then those that every result shows.
-    fn figures(&self, scope: &Scope) -> Result<Vec<Figure>> {
+    fn figures(&self, scope: &Scope, trials: &[Trial]) -> Result<Vec<Figure>> {
         let own = self.file.figures.iter().map(|figure| self.figure(figure, scope));
         let mut all: Vec<_> = own.collect::<Result<_>>()?;
+        let races = |trial: &Trial| matches!(&trial.work, Work::Script(script) if script.twins);
+        if trials.iter().any(races) {
+            lead_with_twins(&mut all);
+        }
         if all.is_empty() {
             let main = if self.file.script.is_some() { figures::SECONDS } else { figures::HOPS };
             all.extend(figures::built_in(main));
@@ -235,6 +239,22 @@ impl Experiment {
             tolerance_percent: tolerance.map(|share| (share * 1e8).round() / 1e6),
         })
     }
+}
+
+/// A script that takes turns with a twin has no other speed.
+fn lead_with_twins(all: &mut Vec<Figure>) {
+    let is_of_twins = |figure: &Figure| figure.name == figures::OF_TWINS;
+    if !all.iter().any(is_of_twins) {
+        if !all.is_empty() {
+            tracing::warn!(
+                "with twins, a script's time and the figures in its output are not read\n\
+                 List {} among the [[figures]], and put any tolerance there.",
+                figures::OF_TWINS
+            );
+        }
+        all.extend(figures::built_in(figures::OF_TWINS));
+    }
+    all.iter_mut().filter(|figure| is_of_twins(figure)).for_each(|figure| figure.headline = true);
 }
 
 fn check_known(kind: &str, named: &[&str], known: Vec<&str>) -> Result<()> {

@@ -1,5 +1,6 @@
 //! From the file's settings to one trial.
 
+use std::sync::Once;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -178,6 +179,16 @@ impl Resolver<'_> {
             let cause =
                 "a QEMU guest cannot have a twin\nLeave twins off, or use way = \"process\".";
             return Err(self.mistake(setting, cause));
+        }
+        let chase_twins = file.chase.as_ref().map(|chase| &chase.get_ref().twins);
+        if !twins && scope.get(chase_twins.unwrap_or(&None), str::parse)? == Some(true) {
+            static SAID: Once = Once::new();
+            SAID.call_once(|| {
+                tracing::warn!(
+                    "these guests get no twins: they run the [script], and only the [chase] has them\n\
+                     For twins, use way = \"microvm\"."
+                );
+            });
         }
         Ok(Script {
             prepare: scope.string(&script.prepare)?.unwrap_or_default(),

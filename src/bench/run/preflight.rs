@@ -77,7 +77,7 @@ fn check_trial(trial: &Trial, memory: &MemInfo) -> Result<()> {
             if chase.guest.kvm
                 && let Err(error) = kvm_available()
             {
-                bail!("{error:#}\nThe guests can run as processes instead: --set way=process.");
+                bail!("{error:#}\nOr run the guests as processes: --set way=process.");
             }
             let huge = Root::host().read("/sys/kernel/mm/transparent_hugepage/enabled");
             ensure!(

@@ -136,7 +136,9 @@ fn dry_run(plan: &Plan, json: bool) -> Result<()> {
     let Plan { name, scale, rounds, parameters, notes, .. } = plan;
     let parameters = parameters.iter().map(|(name, value)| format!("{name} = {value}"));
     let mut blocks = vec![
-        Block::Paragraph(format!("{name} at scale {scale}, {rounds} rounds. Its parameters:")),
+        Block::Paragraph(format!(
+            "{name} at scale {scale}, {rounds} rounds. Its parameters, which a case or an arm may change:"
+        )),
         Block::Verbatim(parameters.collect::<Vec<_>>().join("\n")),
     ];
     blocks.extend(procedure(&Results { experiment, hosts: vec![], runs: vec![] }));

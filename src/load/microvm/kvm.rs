@@ -43,7 +43,7 @@ struct Vm {
 
 pub fn available() -> Result<()> {
     let answers = open()?.get_api_version() > 0;
-    anyhow::ensure!(answers, "/dev/kvm is not a KVM device\nAdd --no-kvm to use a plain process.");
+    anyhow::ensure!(answers, "/dev/kvm is not a KVM device\nPut the host's device there.");
     Ok(())
 }
 
@@ -54,9 +54,7 @@ fn open() -> Result<Kvm> {
             io::ErrorKind::PermissionDenied => "Run as root or join the kvm group",
             _ => "Turn on virtualisation and load kvm_intel or kvm_amd",
         };
-        anyhow::anyhow!(
-            "cannot open /dev/kvm: {error}\n{fix}, or add --no-kvm to use a plain process."
-        )
+        anyhow::anyhow!("cannot open /dev/kvm: {error}\n{fix}.")
     })
 }
 

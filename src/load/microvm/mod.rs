@@ -41,6 +41,11 @@ impl MicroVm {
     pub fn new(spec: GuestSpec, on_crash: impl Fn() + Clone + Send + 'static) -> Result<Self> {
         let ram = Arc::new(map_ram(&spec)?);
         let mailboxes = Arc::new(Mapping::base_pages(Bytes(Mailbox::SIZE * spec.vcpus as u64))?);
+        if spec.kvm
+            && let Err(error) = kvm_available()
+        {
+            anyhow::bail!("{error:#}\nOr add --no-kvm, to run its workload in a plain process.");
+        }
         let vcpus = if spec.kvm { kvm::create(&ram, &mailboxes, spec.vcpus)? } else { Vec::new() };
         let mut vcpus = vcpus.into_iter();
 

@@ -9,7 +9,7 @@ use crate::linux::mapping::Mapping;
 pub enum Vcpu {}
 
 pub fn available() -> Result<()> {
-    bail!("the microVM runs only on x86-64\nAdd --no-kvm to run its workload in a plain process.")
+    bail!("the microVM runs only on x86-64\nUse an x86-64 host.")
 }
 
 pub fn create(_ram: &Arc<Mapping>, _mailboxes: &Arc<Mapping>, _vcpus: usize) -> Result<Vec<Vcpu>> {

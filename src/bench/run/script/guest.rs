@@ -157,6 +157,7 @@ impl Guest {
                 .find(|(_, unfinished)| *unfinished)
                 .map_or("check", |(name, _)| name);
             let how = match status {
+                0 => "ended the script early\nAll its parts share one shell: remove `exit`.".into(),
                 137 => "was killed, as the kernel does when memory runs out".into(),
                 status => format!("exited with status {status}"),
             };
