@@ -183,11 +183,12 @@ impl Memcg {
 
 /// Whether the process is in a cgroup that is frozen, as by `docker pause`.
 pub fn is_frozen(process: &Process) -> bool {
-    let read =
-        |tree: Option<&'static Hierarchy>, file| tree?.cgroup_of(process).ok()?.read(file).ok();
-    read(Hierarchy::with("freezer"), "freezer.state").is_some_and(|state| state != "THAWED")
-        || read(Hierarchy::unified(), "cgroup.events")
-            .is_some_and(|events| field(&events, "frozen") == Some(1))
+    let own = |tree: Option<&'static Hierarchy>| tree?.cgroup_of(process).ok();
+    let v1_state = own(Hierarchy::with("freezer")).and_then(|it| it.read("freezer.state").ok());
+    // Not `cgroup.events`: older kernels put a thread of KVM's in the cgroup, which never freezes.
+    let is_asked = |cgroup: Cgroup| cgroup.read("cgroup.freeze").is_ok_and(|asked| asked == "1");
+    v1_state.is_some_and(|state| state != "THAWED")
+        || own(Hierarchy::unified()).is_some_and(|cgroup| cgroup.lineage().any(is_asked))
 }
 
 /// Total time that some task on the host waited for memory.

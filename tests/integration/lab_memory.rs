@@ -32,6 +32,7 @@ const TWO_NODES: &str =
 fn linux_6_1_is_blind_to_guests_so_they_are_sampled() {
     require!(lab::available(), lab::NEEDS);
     let own = [
+        "obstacles::a_frozen_vm_is_left_alone",
         "obstacles::missing_full_or_forbidden_swap_is_named",
         "obstacles::swappiness_zero_is_overridden_or_named",
         "tracking::blind_aging_is_refused_for_a_guest_but_serves_a_process",

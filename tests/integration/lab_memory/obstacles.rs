@@ -5,6 +5,17 @@ use crate::support::lab;
 
 #[test]
 #[ignore = "runs in the lab"]
+fn a_frozen_vm_is_left_alone() {
+    lab::inside!();
+    let parent = crate::support::cgroup::TestCgroup::new();
+    parent.write("cgroup.subtree_control", "+cpu");
+    let vm = Vm::start_behind(&[], parent.child("vm"), "--memory 16M --fill 2M --duty 0%");
+    parent.write("cgroup.freeze", 1);
+    vm.wss(&[]).exits(1, &["frozen", "Thaw"]);
+}
+
+#[test]
+#[ignore = "runs in the lab"]
 fn missing_full_or_forbidden_swap_is_named() {
     lab::inside!();
     let vm = Vm::start("--memory 16M");
