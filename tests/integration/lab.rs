@@ -27,7 +27,9 @@ fn a_command_runs_among_the_hosts_files_and_its_results_come_back() {
         sleep 1000 &
         seq 100000; echo complaint > /dev/stderr; exit 42"#;
     let out_dir = out.path().to_str().unwrap();
-    let lab = Lab::new("6.12").flags(["--swap", "64M", "--nodes", "2", "--writable", out_dir]);
+    // With two emulated CPUs, a boot can hang.
+    let machine = "--swap 64M --nodes 2 --cpus 1 --timeout 3m".split(' ');
+    let lab = Lab::new("6.12").flags(machine).flags(["--writable", out_dir]);
     let mut command = lab.command(&["sh", "-c", script, "sh", out_dir, "a 'quoted' $word"]);
     command.current_dir(here.path()).env("GREETING", "two\nlines");
 
