@@ -64,6 +64,9 @@ fn the_demo_alone_frees_memory_and_touches_no_other_vm() {
     assert_saved_memory(&results);
     assert_gone(&demo, &made, &guests);
     assert_eq!(rollup(bystander.guest.pid(), "Swap"), 0);
+    if kernel_has_kvm() {
+        assert_eq!(bytes(&bystander.row("vms"), "resident"), bystander.size());
+    }
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn guest(duty: &str) -> (Guest, String, u32) {
 #[test]
 fn alone_two_light_guests_share_a_core_until_they_turn_busy() {
     require_kvm!();
-    require!(can_pack() && can_start_guests(), "this needs root, two big cores and /dev/kvm");
+    require!(can_pack(), "this needs root and two big cores");
     let (mut first, first_target, first_vcpu) = guest("20%");
     let (mut second, second_target, second_vcpu) = guest("20%");
     let vcpus = [first_vcpu, second_vcpu];

@@ -85,8 +85,7 @@ fn only_huge_pages_that_are_mostly_cold_stay_split() {
 fn the_daemon_follows_a_hot_set_that_drifts() {
     require!(can_swap_guests(), NEEDS);
     let (_, vm) = &mut with_neighbour("--memory 128M --hot 16M --drift 40s");
-    let mut daemon =
-        Background::start(probing(&format!("run --cold-after 2s {}", vm.target())).split(' '));
+    let mut daemon = Background::daemon(&probing("--cold-after 2s"), &[&vm.target()]);
     let first = hot(vm);
     let mut left = HashSet::new();
     daemon.wait_until("a third of the hot set replaced", |_| {
@@ -105,8 +104,7 @@ fn the_daemon_follows_a_hot_set_that_drifts() {
 fn warm_brings_back_the_most_recently_used_first() {
     require!(can_swap_guests(), NEEDS);
     let (_, vm) = &mut with_neighbour("--memory 64M --hot 4M --layout contiguous");
-    let mut daemon =
-        Background::start(probing(&format!("-v run --cold-after 1s {}", vm.target())).split(' '));
+    let mut daemon = Background::daemon(&probing("-v --cold-after 1s"), &[&vm.target()]);
     let settle = |daemon: &mut Background, vm: &mut TestVm| {
         daemon.wait_until("the cold pages found", |_| precision_and_recall(vm).1 >= 0.97);
         let harvests = |daemon: &Background| daemon.log().matches("harvest").count();
