@@ -1,4 +1,4 @@
-//! What the daemon itself costs. It needs root, /dev/kvm and swap.
+//! What the daemon itself costs. It needs root and swap. Without KVM, processes stand in for guests.
 //!
 //!     cargo bench --bench daemon                  64 and then 640 guests, 6 minutes each
 //!     cargo bench --bench daemon -- 64 200        other numbers of guests
@@ -22,7 +22,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use support::background::Background;
 use support::cgroup::{TestCgroup, unique};
 use support::daemon::http;
-use support::vm::{MIB, NEEDS, TestVm, bytes, can_swap_guests};
+use support::guest::kernel_has_kvm;
+use support::vm::{MIB, NEEDS, TestVm, bytes, can_swap_guests, proc_size};
 
 const MINUTE: Duration = Duration::from_secs(60);
 /// Three windows at the default cold-after, in which all that is cold is reclaimed.
@@ -54,8 +55,11 @@ fn idle_guest(host: &TestCgroup) -> TestVm {
 /// Gives the share of one core, in percent, at the default settings.
 fn cost(count: usize) -> f64 {
     let host = TestCgroup::new();
-    let _guests: Vec<TestVm> = (0..count).map(|_| idle_guest(&host)).collect();
-    let daemon = Background::start(["run", &host.target()]);
+    let guests: Vec<TestVm> = (0..count).map(|_| idle_guest(&host)).collect();
+    // Without KVM they are processes, which their cgroup would make one target.
+    let each: Vec<String> = guests.iter().map(TestVm::target).collect();
+    let targets = if kernel_has_kvm() { vec![host.target()] } else { each };
+    let daemon = Background::start(["run"].into_iter().chain(targets.iter().map(String::as_str)));
     let (began, mut before) = (Instant::now(), 0.0);
     let mut by_minute = Vec::new();
     for minute in 1..=COST_MINUTES {
@@ -65,7 +69,7 @@ fn cost(count: usize) -> f64 {
         before = used;
     }
     let percent = before / began.elapsed().as_secs_f64() * 100.0;
-    let (peak, status) = (field(&daemon, "VmHWM") / 1024.0, daemon.status());
+    let (peak, status) = (status_mib(&daemon, "VmHWM"), daemon.status());
     let targets = status["targets"].as_array().unwrap();
     println!(
         "{count} guests, {} reclaimed, {} MiB saved: {percent:.2}% of a core (by minute: {}), \
@@ -89,7 +93,7 @@ fn soak() {
         while began.elapsed() < MINUTE * minute {
             sleep(Duration::from_secs(1));
             // The least of the minute, since a leak raises the floor and a busy moment does not.
-            let memory = (field(&daemon, "RssAnon") + field(&daemon, "VmSwap")) / 1024.0;
+            let memory = status_mib(&daemon, "RssAnon") + status_mib(&daemon, "VmSwap");
             let now = [memory, daemon.descriptors() as f64, daemon.threads() as f64];
             least = [0, 1, 2].map(|index| least[index].min(now[index]));
             assert!(http(&daemon.metrics_address(), "GET /metrics").contains("overbook_targets "));
@@ -104,10 +108,8 @@ fn soak() {
     }
 }
 
-fn field(daemon: &Background, key: &str) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", daemon.pid())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
-    line.and_then(|line| line.split_whitespace().next()).unwrap().parse().unwrap()
+fn status_mib(daemon: &Background, key: &str) -> f64 {
+    proc_size(daemon.pid(), "status", key) as f64 / MIB as f64
 }
 
 /// In user space and in the kernel, by threads that have ended too.

@@ -35,7 +35,7 @@ fn main() -> Result<()> {
 
     type Job<'a> = (String, &'a mut dyn FnMut(&mut Generations));
     let merging = |runs: &[_]| format!("merge {} runs", runs.len());
-    let mut jobs: [Job; 7] = [
+    let mut jobs: [Job; 6] = [
         ("memcpy".into(), &mut |_| black_box(&mut copy).copy_from_slice(black_box(&source))),
         ("age every page".into(), &mut |table| table.merge([(0..PAGES, Seen::Idle)])),
         (merging(&scattered), &mut |table| table.merge(scattered.iter().cloned())),
@@ -43,11 +43,6 @@ fn main() -> Result<()> {
         ("histogram".into(), &mut |table| _ = black_box(table.histogram(table.all()))),
         ("ranges older than 2".into(), &mut |table| {
             _ = black_box(table.ranges(table.all(), State::idle_for_at_least(2)).count())
-        }),
-        ("huge page densities".into(), &mut |table| {
-            black_box(
-                table.densities(Pages(512), State::IN_USE).map(|huge| huge.hot).sum::<Pages>(),
-            );
         }),
     ];
     let mut millis = vec![Vec::new(); jobs.len()];

@@ -1,7 +1,7 @@
-//! What measuring costs, and how fast reclaim is, on real KVM guests. Run it as root, with swap
-//! and 12 GiB free, and nothing else going on:
+//! What measuring costs, and how fast reclaim is, on real KVM guests, or on processes where there
+//! is no KVM. Run it as root, with swap and 12 GiB free, and nothing else going on:
 //!
-//!     cargo bench --bench memory [-- wss reclaim]
+//!     cargo bench --bench memory [-- defaults wss reclaim]
 
 #![allow(clippy::print_stdout, clippy::print_stderr, clippy::unwrap_used)]
 
@@ -11,7 +11,7 @@ mod numbers;
 #[path = "../tests/integration/support/mod.rs"]
 mod support;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use numbers::median;
 use support::background::Background;
@@ -24,10 +24,38 @@ fn main() {
     assert!(can_swap_guests(), "{NEEDS}");
     let chosen: Vec<String> =
         std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
-    for (name, benchmark) in [("wss", wss as fn()), ("reclaim", reclaim)] {
+    for (name, benchmark) in [("defaults", defaults as fn()), ("wss", wss), ("reclaim", reclaim)] {
         if chosen.is_empty() || chosen.iter().any(|choice| choice == name) {
             benchmark();
         }
+    }
+}
+
+/// The main job, with no setting changed. Huge pages that are in use are not split at ease, so
+/// there the hot set lies in one run.
+fn defaults() {
+    const GIVE_UP_AFTER: Duration = Duration::from_secs(600);
+    println!("a guest of 2 GiB, a fifth hot. Targets: 90% of the rest within 210 s, under 3% back");
+    for (pages, layout) in [("4k", "scattered"), ("thp", "contiguous"), ("memfd", "scattered")] {
+        let mut vm =
+            TestVm::start(&format!("--memory 2G --hot 20% --pages {pages} --layout {layout}"));
+        let (full, began) = (vm.cgroup.charge(), Instant::now());
+        let mut daemon = Background::start(["run", &vm.target()]);
+        let freed = |vm: &TestVm| full.saturating_sub(vm.cgroup.charge()) as f64 / vm.cold() as f64;
+        while freed(&vm) < 0.9 && began.elapsed() < GIVE_UP_AFTER {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        let seconds = began.elapsed().as_secs_f64();
+        std::thread::sleep(Duration::from_secs(10));
+        vm.lap();
+        println!(
+            "{pages:>5}, KVM {}: 90% after {seconds:.0} s, {:.1}% 10 s later; {:.2}% of the hot pages came back",
+            vm.guest.ready["kvm"],
+            freed(&vm) * 100.0,
+            vm.hot_refaulted() * 100.0
+        );
+        daemon.stop();
+        vm.guest.assert_intact();
     }
 }
 
@@ -82,7 +110,7 @@ fn reclaim_at(duty: &str) {
         let vm =
             TestVm::start_in(host.child("vm"), &format!("--memory 768M --hot 10% --duty {duty}"));
         let mut daemon =
-            Background::start(["run", "--cold-after", "1s", "--keep-free", "4G", &vm.target()]);
+            Background::start(["run", "--cold-after", "1s", "--keep-free", "4000M", &vm.target()]);
         let (from, to) = (vm.size() * 95 / 100, vm.size() * 30 / 100);
         daemon.wait_until("reclaim begun", |_| vm.cgroup.charge() < from);
         let began = Instant::now();

@@ -20,7 +20,7 @@ use statrs::statistics::{Data, Median, Statistics};
 use support::background::Background;
 use support::cgroup::{TestCgroup, unique};
 use support::daemon::Killed;
-use support::guest::{Guest, command_in};
+use support::guest::{Guest, command_in, kernel_has_kvm};
 use support::packing::{NEEDS, can_pack, mask, packed, thread_named};
 use support::program::{OVERBOOK, overbook};
 
@@ -119,15 +119,36 @@ fn full() {
 }
 
 fn widen() {
-    println!("widening: two packed guests go from 20% busy to 100%");
+    println!("widening: two packed guests go to 100% busy, beside 500 idle vCPUs");
+    let (_idle, idle_targets) = idle_guests(125, 4);
+    for duty in ["20%", "0%"] {
+        widen_from(duty, &idle_targets);
+    }
+}
+
+/// The guests, and their targets.
+fn idle_guests(count: usize, vcpus: usize) -> (Vec<Guest>, Vec<String>) {
+    let start = |_| {
+        let name = unique("idle");
+        let flags = format!("--name {name} --vcpus {vcpus} --memory 2M --fill 1M --duty 0%");
+        let flags = if kernel_has_kvm() { flags } else { flags + " --no-kvm" };
+        let guest = Guest::start(&flags.split(' ').collect::<Vec<_>>());
+        let target = guest.target(&name);
+        (guest, target)
+    };
+    (0..count).map(start).unzip()
+}
+
+fn widen_from(duty: &str, idle_targets: &[String]) {
     let names = [unique("widen"), unique("widen")];
-    let start = |name: &String| Guest::start(&["--name", name, "--memory", "32M", "--duty", "20%"]);
+    let start = |name: &String| Guest::start(&["--name", name, "--memory", "32M", "--duty", duty]);
     let mut guests = names.each_ref().map(start);
     let vcpus = guests.each_ref().map(|guest| thread_named(guest.pid(), "vcpu0"));
-    let [first, second] = names.map(|name| format!("vm:{name}"));
+    let own = [0, 1].map(|at| guests[at].target(&names[at]));
+    let targets: Vec<&str> = own.iter().chain(idle_targets).map(String::as_str).collect();
     let (narrow, mut random) = (packed(), fastrand::Rng::with_seed(1));
     let trial = |_| {
-        let mut packer = Background::packer(&[&first, &second]);
+        let mut packer = Background::packer(&targets);
         packer.wait_for_mask(&vcpus, &narrow);
         // The burst falls anywhere within a tick.
         sleep(Duration::from_millis(random.u64(500..600)));
@@ -141,35 +162,41 @@ fn widen() {
             sleep(Duration::from_millis(1));
         }
         let millis = burst.elapsed().as_secs_f64() * 1e3;
-        guests.iter_mut().for_each(|guest| drop(guest.ask("duty 20%")));
+        guests.iter_mut().for_each(|guest| drop(guest.ask(&format!("duty {duty}"))));
         Some(millis)
     };
-    let times: Vec<f64> = (0..20).filter_map(trial).collect();
+    let times: Vec<f64> = (0..12).filter_map(trial).collect();
     let (least, most) = (Statistics::min(&times), Statistics::max(&times));
     let (trials, median) = (times.len(), Data::new(times).median());
-    println!("  median {median:.0} ms, {least:.0} to {most:.0} ms, {trials} trials");
+    println!("  from {duty}: median {median:.0} ms, {least:.0} to {most:.0} ms, {trials} trials");
 }
 
 fn overhead() {
-    println!("the packing thread's CPU time, with one packed guest");
-    for vcpus in ["2", "250"] {
-        let name = unique("idle");
-        let guest = Guest::start(&["--name", &name, "--vcpus", vcpus, "--duty", "0%"]);
-        let mut packer = Background::packer(&[&format!("vm:{name}")]);
-        packer.wait_for_mask(&[thread_named(guest.pid(), "vcpu0")], &packed());
+    println!("the packing thread's CPU time, with idle guests that are packed");
+    for (count, vcpus) in [(2, 250), (125, 4), (500, 1)] {
+        let (guests, targets) = idle_guests(count, vcpus);
+        let mut packer =
+            Background::packer(&targets.iter().map(String::as_str).collect::<Vec<_>>());
+        let firsts: Vec<u32> = guests.iter().map(|it| thread_named(it.pid(), "vcpu0")).collect();
+        packer.wait_for_mask(&firsts, &packed());
+        sleep(Duration::from_secs(1));
         let schedstat = format!("/proc/{}/schedstat", thread_named(packer.pid(), "pack"));
         let nanos = || {
             let text = std::fs::read_to_string(&schedstat).unwrap();
             text.split(' ').next().unwrap().parse::<f64>().unwrap()
         };
         let before = nanos();
-        sleep(Duration::from_secs(10));
-        println!("  {vcpus:>3} vCPUs: {:.2}% of a CPU", (nanos() - before) / 1e8);
+        // Long enough for two of the slowest periodic checks.
+        sleep(Duration::from_secs(45));
+        println!("  {count:>3} x {vcpus:>3} vCPUs: {:.2}% of a CPU", (nanos() - before) / 45e7);
     }
 }
 
 fn main() {
     assert!(can_pack(), "{NEEDS}");
+    if !kernel_has_kvm() {
+        println!("this kernel has no KVM: processes and their threads stand in for VMs and vCPUs");
+    }
     let asked: Vec<String> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
     let parts: [(&str, fn()); 4] =
         [("light", light), ("full", full), ("widen", widen), ("overhead", overhead)];

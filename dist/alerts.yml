@@ -20,6 +20,15 @@ groups:
           summary: "{{ $labels.instance }} stays short of memory"
           description: "Reclaim has not made enough room. `overbook status` says why. Move or stop a VM."
 
+      - alert: OverbookOverfull
+        expr: avg_over_time(overbook_host_overfull[5m]) > 0.5
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} needs a VM moved"
+          description: "The memory in use does not fit, and some VM waits for swap. `overbook status` says which, and how much is missing."
+
       - alert: OverbookSwapNearlyFull
         expr: overbook_host_swap_free_bytes / overbook_host_swap_bytes < 0.15
         for: 15m

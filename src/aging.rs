@@ -33,7 +33,7 @@ use std::sync::Arc;
 use crate::linux::maps::Addresses;
 use crate::linux::pagemap_scan::{self, IS_ACCESSED, IS_PRESENT, IS_ZERO_PAGE, Query};
 use crate::linux::userfaultfd::AccessWatch;
-use crate::memory::generations::{Generations, Seen, State, Table};
+use crate::memory::ages::{Generations, Seen, State, Table};
 use crate::units::{Bytes, page_size};
 
 /// A round reads and protects this much at a time. A use between the two steps is missed, and a

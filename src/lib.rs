@@ -5,6 +5,7 @@
 
 pub mod aging;
 
+mod assess;
 mod bench;
 mod cli;
 mod cpu;
@@ -14,9 +15,10 @@ mod doctor;
 mod load;
 mod memory;
 mod qemu;
-mod target;
+mod targets;
 mod text;
 mod units;
+mod vmm;
 
 #[allow(unsafe_code)]
 mod linux;
@@ -34,6 +36,6 @@ pub mod internals {
     pub use crate::cpu::topology::{Fill, Topology};
     pub use crate::linux::cpus::{Cpu, CpuSet};
     pub use crate::linux::lru_gen::Listing;
-    pub use crate::memory::generations::{Generations, Seen, State};
+    pub use crate::memory::ages::{Generations, Seen, State};
     pub use crate::units::Pages;
 }

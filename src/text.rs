@@ -27,6 +27,11 @@ pub fn printable(raw: impl AsRef<[u8]>) -> String {
     out
 }
 
+/// For text that should be [`printable`] already, which it leaves as it is.
+pub fn still_printable(text: &str) -> String {
+    text.split('\\').map(printable).collect::<Vec<_>>().join("\\")
+}
+
 /// Reads a file that a person wrote, with its byte-order mark honoured and LF line ends.
 pub fn read_user_file(path: &Path, limit: Bytes) -> Result<String> {
     let mut raw = Vec::new();
@@ -50,6 +55,23 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         .filter(|(likeness, _)| *likeness > 0.7)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, candidate)| candidate)
+}
+
+/// As in "1 core" and "2 cores".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// For a figure that may not be known.
+pub fn or_dash(figure: Option<impl ToString>) -> String {
+    figure.map_or("-".into(), |it| it.to_string())
+}
+
+/// As in "a, b, c and 2 more".
+pub fn first_few(names: &[&str]) -> String {
+    let (first, rest) = names.split_at(names.len().min(3));
+    let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+    first.join(", ") + &more
 }
 
 #[cfg(test)]

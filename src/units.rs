@@ -204,6 +204,11 @@ pub fn show_duration(duration: Duration) -> String {
     }
 }
 
+/// The same for seconds, as JSON has them.
+pub fn show_seconds(seconds: f64) -> String {
+    show_duration(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}
+
 /// Reads `25%` as 0.25. The sign is required, since a bare `1` could mean 1% or all.
 pub fn parse_share(text: &str) -> Result<f64, BadQuantity> {
     let percent = text.trim().strip_suffix('%').and_then(plain_number);
@@ -214,7 +219,7 @@ pub fn parse_share(text: &str) -> Result<f64, BadQuantity> {
 }
 
 /// A size, or a share of some whole that is known later.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Amount {
     Size(Bytes),
     Share(f64),

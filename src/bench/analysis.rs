@@ -1,8 +1,11 @@
 //! From stored runs to statistics: every arm against the baseline, in each case, for each figure.
 
-use serde::Serialize;
+use std::collections::BTreeMap;
+use std::rc::Rc;
 
-use super::record::{Figure, Results, Values};
+use serde::{Serialize, Serializer};
+
+use super::record::{Figure, Results};
 use super::stats::{Change, Summary, Verdict};
 
 /// One figure across the arms of one case.
@@ -18,7 +21,8 @@ pub struct Finding {
 pub struct ArmFinding {
     pub name: String,
     /// From the runs that did not fail.
-    pub values: Vec<f64>,
+    #[serde(serialize_with = "as_list")]
+    pub values: Column,
     pub failed_runs: usize,
     pub summary: Option<Summary>,
     pub change: Option<Change>,
@@ -26,24 +30,52 @@ pub struct ArmFinding {
     pub tolerance: Option<Verdict>,
 }
 
+/// One figure's measurements. Shared, since there can be millions and a baseline is in every pair.
+pub type Column = Rc<Vec<f64>>;
+
+fn as_list<S: Serializer>(column: &Column, serializer: S) -> Result<S::Ok, S::Error> {
+    column.as_slice().serialize(serializer)
+}
+
 /// The runs of one arm, from any source.
 #[derive(Clone, Debug, Default)]
 pub struct RunSet {
     pub name: String,
-    pub runs: Vec<Values>,
+    /// By figure name. A run that did not measure a figure has no place in its column.
+    pub columns: BTreeMap<String, Column>,
+    /// How many did not fail.
+    pub runs: usize,
     pub failed: usize,
 }
 
 impl RunSet {
     pub fn of(results: &Results, case: &str, arm: &str) -> Self {
-        let (good, failed): (Vec<_>, Vec<_>) =
-            results.runs_of(case, arm).partition(|run| run.failure.is_none());
-        let runs = good.iter().map(|run| run.values.clone()).collect();
-        Self { name: arm.into(), runs, failed: failed.len() }
+        let mut set = Self { name: arm.into(), ..Self::default() };
+        for run in results.runs_of(case, arm) {
+            match run.failure {
+                None => set.add_run(run.values.iter().map(|(name, value)| (name.as_str(), *value))),
+                Some(_) => set.failed += 1,
+            }
+        }
+        set
+    }
+
+    pub fn add_run<'a>(&mut self, values: impl IntoIterator<Item = (&'a str, f64)>) {
+        self.runs += 1;
+        for (figure, value) in values {
+            match self.columns.get_mut(figure) {
+                Some(column) => Rc::make_mut(column).push(value),
+                None => drop(self.columns.insert(figure.into(), Rc::new(vec![value]))),
+            }
+        }
+    }
+
+    pub fn column(&self, figure: &str) -> Column {
+        self.columns.get(figure).cloned().unwrap_or_default()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.runs.is_empty() && self.failed == 0
+        self.runs == 0 && self.failed == 0
     }
 }
 
@@ -51,8 +83,7 @@ impl Finding {
     pub fn new(case: &str, figure: &Figure, sets: &[RunSet]) -> Self {
         let mut arms: Vec<ArmFinding> = Vec::new();
         for set in sets {
-            let values: Vec<_> =
-                set.runs.iter().filter_map(|run| run.get(&figure.name).copied()).collect();
+            let values = set.column(&figure.name);
             let summary = Summary::of(&values);
             let baseline = arms.first().and_then(|baseline| baseline.summary);
             let change = baseline.zip(summary).map(|(a, b)| Change::between(&a, &b));

@@ -123,6 +123,16 @@ pub struct Run {
     pub values: Values,
     pub timeline: Vec<Moment>,
     pub speed: Speed,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub arrivals: Vec<Arrival>,
+}
+
+/// How a script's guests fared from one arrival to the next.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Arrival {
+    pub guests: u32,
+    pub faults_per_guest_second: f64,
+    pub memory_bytes: u64,
 }
 
 /// The guests' memory at one time in a run.

@@ -22,7 +22,7 @@ pub struct Summary {
 impl Summary {
     pub fn of(values: &[f64]) -> Option<Self> {
         let mut sorted = values.to_vec();
-        sorted.sort_by(f64::total_cmp);
+        sorted.sort_unstable_by(f64::total_cmp);
         let (min, max, n) = (*sorted.first()?, *sorted.last()?, sorted.len());
         // Summing offsets keeps equal values exactly equal, so rounding can't pose as an effect.
         let mean = min + sorted.iter().map(|value| value - min).sum::<f64>() / n as f64;

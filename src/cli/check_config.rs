@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::output;
 use crate::daemon::config::{Care, Config, DEFAULT_CONFIG, Rule, Settings};
-use crate::target::{Finder, Target};
+use crate::targets::{Finder, Target};
 use crate::units::{Amount, show_duration};
 
 #[derive(clap::Args)]
@@ -31,34 +31,49 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.quiet {
         return Ok(ExitCode::SUCCESS);
     }
-    let running = Finder::new(settings.selection.clone()).find()?.targets;
+    let mut running = Finder::new(settings.selection.clone()).find()?.targets;
+    for error in running.iter_mut().filter_map(|target| settings.label(target).err()) {
+        tracing::warn!("{error:#}");
+    }
     let usual = care_keys(settings.care_under([]));
     let everywhere: Map<_, _> = host_keys(&settings).into_iter().chain(usual.clone()).collect();
     let rule = |rule: &Rule| {
         let mut keys = care_keys(settings.care_under([rule]));
         keys.retain(|key, value| usual.get(key) != Some(value));
         let covered = running.iter().filter(|target| rule.covers(target));
-        let names: Vec<String> = rule.names.iter().map(ToString::to_string).collect();
-        (names, keys, covered.map(Target::to_string).collect::<Vec<_>>())
+        (keys, covered.map(Target::to_string).collect::<Vec<_>>())
     };
-    let rules = settings.rules.iter().map(rule);
+    let rules = settings.rules.iter().map(|it| (it, rule(it)));
     if args.json {
-        let as_json =
-            |(names, keys, covered)| json!({"name": names, "settings": keys, "covers": covered});
+        let as_json = |(rule, (keys, covered)): (&Rule, _)| {
+            let mut json =
+                Map::from_iter(selection(rule).map(|(key, list)| (key.into(), json!(list))));
+            json.extend([("settings".into(), json!(keys)), ("covers".into(), json!(covered))]);
+            Value::Object(json)
+        };
         let rules: Vec<Value> = rules.map(as_json).collect();
         output::json(&json!({"settings": everywhere, "rules": rules}))?;
         return Ok(ExitCode::SUCCESS);
     }
     output::line(format!("{} is valid\n{}", args.config.display(), listing(&everywhere)))?;
-    for ((names, keys, covered), Rule { line, .. }) in rules.zip(&settings.rules) {
+    for (rule, (keys, covered)) in rules {
         let covered = if covered.is_empty() { "no VM in sight".into() } else { covered.join(", ") };
-        let names = names.join(", ");
+        let given = selection(rule).into_iter().filter(|(_, list)| !list.is_empty());
+        let shown = |(key, list): (&str, Vec<String>)| match key {
+            "name" => list.join(", "),
+            _ => format!("{key} {}", list.join(", ")),
+        };
+        let (names, line) = (Vec::from_iter(given.map(shown)).join(" and "), rule.line);
         output::line(format!(
             "\nrule for {names} (line {line}) covers {covered}{}",
             listing(&keys)
         ))?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn selection(rule: &Rule) -> [(&'static str, Vec<String>); 4] {
+    rule.selector.lists().map(|(key, list)| (key, list.iter().map(ToString::to_string).collect()))
 }
 
 fn listing(keys: &Map<String, Value>) -> String {
@@ -78,14 +93,17 @@ fn host_keys(settings: &Settings) -> Map<String, Value> {
         ("dry-run", json!(settings.dry_run)),
         ("keep-free", json!(settings.host.keep_free.to_string())),
         ("daily-swap-writes", json!(settings.host.daily_swap_writes.to_string())),
+        ("trust-after", json!(show_duration(settings.trust_after))),
         ("fill", json!(settings.packing.fill)),
         ("slice", json!(show_duration(settings.packing.slice))),
         ("listen", json!(settings.listen)),
         ("status-group", json!(settings.status_group.as_ref().map(|group| &group.name))),
+        ("history-size", json!(settings.history_size.to_string())),
     ])
 }
 
-fn care_keys(Care { exclude, reclaim, pack, tracker, limits }: Care) -> Map<String, Value> {
+fn care_keys(care: Care) -> Map<String, Value> {
+    let Care { exclude, reclaim, pack, tracker, limits, balloon, wake, overflow, keep_warm } = care;
     keys([
         ("exclude", json!(exclude)),
         ("reclaim", json!(reclaim)),
@@ -96,5 +114,9 @@ fn care_keys(Care { exclude, reclaim, pack, tracker, limits }: Care) -> Map<Stri
         ("refault-budget", json!(Amount::Share(limits.refault_budget).to_string())),
         ("pressure-budget", json!(Amount::Share(limits.pressure_budget).to_string())),
         ("priority", json!(limits.priority)),
+        ("balloon", json!(balloon)),
+        ("wake", json!(wake)),
+        ("overflow", json!(overflow)),
+        ("keep-warm", keep_warm.iter().map(ToString::to_string).collect()),
     ])
 }

@@ -11,12 +11,12 @@ use serde_json::json;
 use super::options::{StateDir, require_root};
 use super::output;
 use super::table::{Align, Table};
-use crate::demo::{Demo, GuestResult};
+use crate::demo::{Demo, GuestResult, Outcome, Wake};
 use crate::linux::journal::Journal;
 use crate::linux::signals::Stop;
 use crate::load::guest::Backing;
 use crate::load::microvm::kvm_available;
-use crate::target::{Finder, Selection};
+use crate::targets::{Finder, Selection};
 use crate::units::Bytes;
 
 #[derive(clap::Args)]
@@ -55,7 +55,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let swap_dirs = match args.swap_dir {
         Some(dir) => vec![dir],
         None if Demo::host_has_swap_for(guest_size) => Vec::new(),
-        None => vec!["/var/tmp".into(), args.state.state_dir],
+        None => vec!["/var/tmp".into(), args.state.state_dir.clone()],
     };
     if !swap_dirs.is_empty() && !args.yes {
         agree_to_swap()?;
@@ -63,11 +63,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     let (stop, began) = (Stop::on_signals()?, Instant::now());
     let mut step = |what| tracing::info!("[{:4.1}s] {what}", began.elapsed().as_secs_f64());
-    let guests = Demo { kvm, guest_size, swap_dirs }.run(&journal, &stop, &mut step)?;
+    let demo = Demo { kvm, guest_size, swap_dirs, state_dir: args.state.state_dir };
+    let Outcome { guests, wake } = demo.run(&journal, &stop, &mut step)?;
     if args.json {
-        output::json(&json!({"kvm": kvm, "guests": guests}))?;
+        output::json(&json!({"kvm": kvm, "guests": guests, "wake": wake}))?;
     } else {
-        output::line(render(&guests))?;
+        output::line(render(&guests, &wake))?;
     }
     let bad: u64 = guests.iter().map(|guest| guest.bad_pages).sum();
     ensure!(bad == 0, "{bad} pages came back changed\nCheck the swap device and the memory.");
@@ -96,7 +97,7 @@ fn agree_to_swap() -> Result<()> {
     Ok(())
 }
 
-fn render(guests: &[GuestResult]) -> String {
+fn render(guests: &[GuestResult], wake: &Wake) -> String {
     use Align::{Left, Right};
     let mut table = Table::new(&[
         ("GUEST", Left),
@@ -104,7 +105,7 @@ fn render(guests: &[GuestResult]) -> String {
         ("TRUE HOT", Right),
         ("MEASURED", Right),
         ("MEMORY", Right),
-        ("SPEED, M HOPS/S", Right),
+        ("SPEED", Right),
         ("DATA", Left),
     ]);
     for guest in guests {
@@ -119,11 +120,7 @@ fn render(guests: &[GuestResult]) -> String {
             format!("{:.0} MiB", guest.true_hot_bytes.as_mib()),
             format!("{:.0} ± {:.0} MiB", guest.hot_bytes.as_mib(), guest.margin_bytes.as_mib()),
             format!("{:.0} → {:3.0} MiB", guest.before_bytes.as_mib(), guest.after_bytes.as_mib()),
-            format!(
-                "{:.2} → {:.2}",
-                guest.hops_per_second_before / 1e6,
-                guest.hops_per_second_after / 1e6
-            ),
+            format!("{:.0}%", guest.speed_percent),
             if guest.bad_pages == 0 {
                 "intact".into()
             } else {
@@ -133,11 +130,14 @@ fn render(guests: &[GuestResult]) -> String {
     }
     let before: Bytes = guests.iter().map(|guest| guest.before_bytes).sum();
     let freed: Bytes = guests.iter().map(|guest| guest.freed_bytes).sum();
-    let kept =
-        guests.iter().map(|guest| guest.hops_per_second_after / guest.hops_per_second_before);
+    let speed = guests.iter().map(|guest| guest.speed_percent).sum::<f64>() / guests.len() as f64;
+    let Wake { name, asleep_bytes, first_pass_seconds, twin_first_pass_seconds } = wake;
     format!(
-        "\n{table}\n\nThe host got back {freed} of {before} ({:.0}%). The guests run at {:.0}% of their speed.",
+        "\n{table}\n\n\
+         The host got back {freed} of {before} ({:.0}%). The guests run at {speed:.0}% of their speed.\n\
+         Asleep, {name} held {:.0} MiB. It woke in {first_pass_seconds:.1} s, \
+         where the kernel alone took {twin_first_pass_seconds:.1} s.",
         100.0 * freed.share_of(before),
-        100.0 * kept.sum::<f64>() / guests.len() as f64
+        asleep_bytes.as_mib()
     )
 }

@@ -11,17 +11,29 @@ use crate::doctor::{self, Status};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// vm:NAME, pid:N or cgroup:PATH [default: every VM]
+    #[arg(value_name = "TARGET", value_parser = super::targets::target_parser())]
+    specs: Vec<crate::targets::Spec>,
+
+    #[command(flatten)]
+    state: super::options::StateDir,
+
+    /// Exit with 1 if the host is not ready
+    #[arg(long)]
+    strict: bool,
+
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let checks = doctor::examine();
+    let checks = doctor::examine(args.specs, &args.state.state_dir);
     let problems = checks.iter().filter(|check| check.status == Status::Problem).count();
+    let status = ExitCode::from(u8::from(args.strict && problems > 0));
     if args.json {
         output::json(&json!({"ready": problems == 0, "checks": checks}))?;
-        return Ok(ExitCode::SUCCESS);
+        return Ok(status);
     }
     let mut table =
         Table::new(&[("STATUS", Align::Left), ("CHECK", Align::Left), ("", Align::Left)]);
@@ -41,5 +53,5 @@ pub fn run(args: Args) -> Result<ExitCode> {
         0 => "\nThis host is ready.",
         _ => "\nThis host is not ready: fix each PROBLEM above.",
     })?;
-    Ok(ExitCode::SUCCESS)
+    Ok(status)
 }

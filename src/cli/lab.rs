@@ -86,6 +86,10 @@ struct HardwareArgs {
     #[arg(long, value_enum, ignore_case = true, default_value_t = AccelChoice::Auto)]
     accel: AccelChoice,
 
+    /// Give the guest a balloon, and QEMU a QMP socket at this path
+    #[arg(long, value_name = "SOCKET")]
+    balloon: Option<PathBuf>,
+
     /// The guest's name, as in vm:NAME
     #[arg(long, default_value = "overbook-lab")]
     name: String,
@@ -195,6 +199,7 @@ fn describe(args: &Args) -> Result<Lab> {
         threads_per_core: hardware.threads,
         nodes: hardware.nodes,
         nested: true,
+        balloon: hardware.balloon.clone(),
         ..Hardware::new(&hardware.name, machine, accel, hardware.memory)
     };
     let writable = files.writable.iter().map(|dir| existing(dir, "directory", Path::is_dir));

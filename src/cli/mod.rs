@@ -1,10 +1,14 @@
 //! Arguments in, rendered results out. Each command has a file; the work is done further down.
 
+mod assess;
 mod bench;
 mod check_config;
 mod demo;
 mod doctor;
+mod fit;
 mod heat_map;
+mod history;
+mod hold;
 mod lab;
 mod load;
 mod manual;
@@ -52,16 +56,24 @@ enum Command {
     Vms(vms::Args),
     /// Measure how much of each target is hot
     Wss(wss::Args),
+    /// Watch for minutes or days, and report what this host would gain; takes nothing
+    Assess(assess::Args),
     /// Move cold memory to swap, once
     Reclaim(reclaim::Args),
     /// Bring swapped memory back, before a migration or a busy hour
     Warm(warm::Args),
+    /// Keep targets wholly in memory while a command runs, such as a backup or a snapshot
+    Hold(hold::Args),
     /// Keep reclaiming cold memory, and pack light load if asked
     Run(run::Args),
     /// Show what the daemon sees and does, and why
     Status(status::Args),
     /// Show the same live, with or without a daemon
     Top(top::Args),
+    /// Say whether one more VM of this size may start here
+    Fit(fit::Args),
+    /// Show what the daemon did to each VM and why, and its working set over time
+    History(history::Args),
     /// Have the daemon leave targets alone for a while
     Pause(pause::Args),
     /// End a pause early
@@ -100,11 +112,15 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Doctor(args) => doctor::run(args),
         Command::Vms(args) => vms::run(args),
         Command::Wss(args) => wss::run(args),
+        Command::Assess(args) => assess::run(args),
         Command::Reclaim(args) => reclaim::run(args),
         Command::Warm(args) => warm::run(args),
+        Command::Hold(args) => hold::run(args),
         Command::Run(args) => run::run(args),
         Command::Status(args) => status::run(args),
         Command::Top(args) => top::run(args),
+        Command::Fit(args) => Ok(fit::run(args)),
+        Command::History(args) => history::run(args),
         Command::Pause(args) => pause::run(args),
         Command::Resume(which) => pause::resume(which),
         Command::CheckConfig(args) => check_config::run(args),

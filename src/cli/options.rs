@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use crate::cpu::topology::Fill;
 use crate::linux::journal::DEFAULT_STATE_DIR;
-use crate::memory::track::SHORTEST_WINDOW;
-use crate::units::{parse_duration, show_duration};
+use crate::memory::policy::MIN_WINDOW;
+use crate::units::{BadQuantity, parse_duration, show_duration};
 
 #[derive(clap::Args)]
 pub struct StateDir {
-    /// Where the undo journal is kept
+    /// Where the undo journal is kept, and the daemon's socket, pauses, holds and history
     #[arg(long, value_name = "DIR", env = "OVERBOOK_STATE_DIR", default_value = DEFAULT_STATE_DIR)]
     pub state_dir: PathBuf,
 }
@@ -19,13 +20,29 @@ pub struct StateDir {
 /// A time to watch memory for. In less, even a busy guest would look idle.
 pub fn parse_window(text: &str) -> Result<Duration> {
     let window = parse_duration(text)?;
-    ensure!(window >= SHORTEST_WINDOW, "the shortest is {}", show_duration(SHORTEST_WINDOW));
+    ensure!(window >= MIN_WINDOW, "the shortest is {}", show_duration(MIN_WINDOW));
     Ok(window)
 }
 
 /// For the `NonZero` types, whose own errors speak of Rust.
 pub fn parse_count<T: std::str::FromStr>(text: &str) -> Result<T, &'static str> {
     text.trim().parse().map_err(|_| "write a whole number, 1 or more and not enormous")
+}
+
+/// A duration, or a bare number of seconds as lparstat and ebizzy take it.
+pub fn parse_seconds(text: &str) -> Result<Duration, BadQuantity> {
+    parse_duration(text).or_else(|error| parse_duration(&format!("{text}s")).or(Err(error)))
+}
+
+pub fn parse_fill(text: &str) -> Result<Fill, &'static str> {
+    text.trim().parse().or(Err("write a whole number of threads, 1 or more"))
+}
+
+/// Of a pause.
+pub fn parse_length(text: &str) -> Result<Duration> {
+    let length = parse_duration(text)?;
+    ensure!(length >= Duration::from_secs(1), "the shortest is 1s; `overbook resume` ends a pause");
+    Ok(length)
 }
 
 /// `command` is the subcommand's name.

@@ -6,16 +6,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Error, Result, ensure};
 use serde_json::json;
 
-use super::options::StateDir;
+use super::options::{StateDir, parse_length, require_root};
 use super::targets::target_parser;
 use super::{output, status};
-use crate::daemon::Remote;
-use crate::daemon::status::{State, TargetStatus};
-use crate::target::Spec;
-use crate::units::{parse_duration, show_duration};
+use crate::daemon::status::{State, Status, TargetStatus};
+use crate::daemon::{DaemonLock, NoDaemon, Pauses, Remote};
+use crate::targets::{Finder, Selection, Spec};
+use crate::units::show_duration;
 
 /// A worker may be in the middle of a step, and has its sample to put back.
-const PATIENCE: Duration = Duration::from_secs(60);
+const REST_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,12 +45,6 @@ pub struct Which {
     json: bool,
 }
 
-fn parse_length(text: &str) -> Result<Duration> {
-    let length = parse_duration(text)?;
-    ensure!(length >= Duration::from_secs(1), "the shortest is 1s; `overbook resume` ends a pause");
-    Ok(length)
-}
-
 pub fn run(args: Args) -> Result<ExitCode> {
     args.which.set(args.length, &format!("paused for {}", show_duration(args.length)))
 }
@@ -59,46 +53,150 @@ pub fn resume(which: Which) -> Result<ExitCode> {
     which.set(Duration::ZERO, "resumed")
 }
 
-impl Which {
-    fn set(&self, length: Duration, outcome: &str) -> Result<ExitCode> {
-        let daemon = Remote { state_dir: &self.state.state_dir };
-        let mut before = daemon.status()?;
-        let errors = status::narrow(&mut before, &self.specs);
-        let changes = |it: &TargetStatus| !length.is_zero() || it.paused_seconds.is_some();
-        let outcome_for = |it| if changes(it) { outcome } else { "was not paused" };
-        let lines = before.targets.iter().map(|it| format!("{}: {}", it.target, outcome_for(it)));
-        let named = before.targets.iter().map(|it| it.target.clone()).filter(|_| !self.all);
-        let named: Vec<String> = named.collect();
-        let mut targets = Vec::new();
-        if self.all || !named.is_empty() {
-            daemon.pause(&named, length)?;
-            targets = once_at_rest(&daemon, |it| self.all || named.contains(&it.target))?;
-        }
-        if self.json {
-            let errors: Vec<String> = errors.iter().map(Error::to_string).collect();
-            output::json(&json!({"targets": targets, "errors": errors}))?;
-        } else if self.all {
-            output::line(format!("every target: {outcome}"))?;
-        } else {
-            lines.into_iter().try_for_each(output::line)?;
-        }
-        Ok(output::fail_each(&errors))
+/// The targets that some specs stand for, by the names in the status.
+#[derive(Default)]
+struct Chosen {
+    /// With what is left of a pause that each has already.
+    present: Vec<(String, Option<Duration>)>,
+    /// VMs that are not running.
+    pending: Vec<String>,
+    errors: Vec<Error>,
+}
+
+impl Chosen {
+    fn names(&self) -> Vec<String> {
+        self.present.iter().map(|(name, _)| name).chain(&self.pending).cloned().collect()
     }
 }
 
-/// Waits until nothing is still being done to the chosen targets.
-fn once_at_rest(
+impl Which {
+    fn set(&self, length: Duration, outcome: &str) -> Result<ExitCode> {
+        let daemon = Remote { state_dir: &self.state.state_dir };
+        let (chosen, targets) = match daemon.status() {
+            Err(error) if error.is::<NoDaemon>() => (self.set_on_disk(length)?, Vec::new()),
+            status => self.set_in(&daemon, status?, length)?,
+        };
+        if self.json {
+            let errors: Vec<String> = chosen.errors.iter().map(|it| format!("{it:#}")).collect();
+            output::json(&json!({"targets": targets, "named": chosen.names(), "errors": errors}))?;
+        } else if self.all {
+            output::line(format!("every target: {outcome}"))?;
+        } else {
+            for (name, left) in &chosen.present {
+                let row = targets.iter().find(|it| it.target == *name);
+                let holder = row.and_then(|it| it.held_by);
+                output::line(match left.map(|left| Duration::from_secs(left.as_secs())) {
+                    Some(left) if left > length && !length.is_zero() => {
+                        format!("{name}: already paused for another {}", show_duration(left))
+                    }
+                    _ if length.is_zero() && holder.is_some() => {
+                        format!("{name}: still held by pid {}", holder.map_or(0, |pid| pid.0))
+                    }
+                    _ if length.is_zero() && left.is_none() => format!("{name}: was not paused"),
+                    _ => format!("{name}: {outcome}"),
+                })?;
+            }
+            chosen
+                .pending
+                .iter()
+                .try_for_each(|name| output::line(format!("{name}: {outcome}")))?;
+        }
+        Ok(output::fail_each(&chosen.errors))
+    }
+
+    /// Takes a VM that is not running for one that is to come, and any other spec for an error.
+    fn note_missing(
+        chosen: &mut Chosen,
+        spec: &Spec,
+        error: Error,
+        length: Duration,
+        paused: &[String],
+    ) {
+        match spec {
+            Spec::Vm(_) if !length.is_zero() => {
+                tracing::warn!(
+                    "{error:#}\nThe pause holds for a VM of that name that starts later."
+                );
+                chosen.pending.push(spec.to_string());
+            }
+            _ if paused.contains(&spec.to_string()) => chosen.pending.push(spec.to_string()),
+            _ => chosen.errors.push(error),
+        }
+    }
+
+    fn set_in(
+        &self,
+        daemon: &Remote,
+        status: Status,
+        length: Duration,
+    ) -> Result<(Chosen, Vec<TargetStatus>)> {
+        let mut chosen = Chosen::default();
+        for spec in &self.specs {
+            let mut matched = status.clone();
+            for error in status::narrow(&mut matched, std::slice::from_ref(spec)) {
+                Self::note_missing(&mut chosen, spec, error, length, &status.daemon.pending_pauses);
+            }
+            chosen.present.extend(matched.targets.into_iter().map(|it| {
+                (
+                    it.target,
+                    it.paused_seconds.and_then(|left| Duration::try_from_secs_f64(left).ok()),
+                )
+            }));
+        }
+        let named = chosen.names();
+        if !self.all && named.is_empty() {
+            return Ok((chosen, Vec::new()));
+        }
+        daemon.pause(&named, length)?;
+        let is_chosen = |it: &TargetStatus| self.all || named.contains(&it.target);
+        Ok((chosen, once_at_rest(daemon, is_chosen, |it| it.state == State::Pausing)?))
+    }
+
+    /// With the daemon's lock, so that one that is starting cannot miss the change.
+    fn set_on_disk(&self, length: Duration) -> Result<Chosen> {
+        require_root("pause")?;
+        let dir = &self.state.state_dir;
+        let (_lock, mut pauses) = (DaemonLock::take(dir)?, Pauses::load(dir));
+        let mut finder = Finder::new(Selection { specs: Vec::new(), firecracker: true });
+        let (vms, mut chosen) = (finder.find()?.targets, Chosen::default());
+        if !self.all {
+            finder.set_selection(Selection { specs: self.specs.clone(), firecracker: true });
+            let found = finder.find()?;
+            chosen.present.extend(found.targets.iter().map(|it| (it.to_string(), pauses.left(it))));
+            for (spec, error) in found.missing {
+                Self::note_missing(&mut chosen, &spec, error, length, &pauses.pending(vms.iter()));
+            }
+        }
+        if self.all || !chosen.names().is_empty() {
+            // Its line for the daemon's log would repeat this command's own.
+            output::mute_logging(true);
+            let set = pauses.set(&chosen.names(), length, &vms);
+            output::mute_logging(false);
+            set?;
+            pauses.write()?;
+            tracing::warn!(
+                "no daemon is running with the state directory {}; the next to start heeds this",
+                dir.display()
+            );
+        }
+        Ok(chosen)
+    }
+}
+
+/// Waits until the daemon has paused the chosen targets, and nothing is still being done to them.
+pub fn once_at_rest(
     daemon: &Remote,
     chosen: impl Fn(&TargetStatus) -> bool,
+    is_slow: impl Fn(&TargetStatus) -> bool,
 ) -> Result<Vec<TargetStatus>> {
     let began = Instant::now();
     loop {
         let targets: Vec<_> = daemon.status()?.targets.into_iter().filter(&chosen).collect();
-        let Some(slow) = targets.iter().find(|it| it.state == State::Pausing) else {
+        let Some(slow) = targets.iter().find(|it| is_slow(it)) else {
             return Ok(targets);
         };
         ensure!(
-            began.elapsed() < PATIENCE,
+            began.elapsed() < REST_TIMEOUT,
             "{} is paused, but a step that was under way has not ended\n\
              Swap may be stuck. `overbook status` says \"paused\" once it has.",
             slow.target

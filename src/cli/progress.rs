@@ -15,6 +15,14 @@ impl Spinner {
         spinner.enable_steady_tick(Duration::from_millis(120));
         Self(spinner)
     }
+
+    pub fn say(&self, message: String) {
+        self.0.set_message(message);
+    }
+
+    pub fn is_hidden(&self) -> bool {
+        self.0.is_hidden()
+    }
 }
 
 impl Drop for Spinner {

@@ -3,19 +3,20 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow};
 use serde::Serialize;
 
-use super::options::{parse_window, require_root};
+use super::options::{StateDir, parse_window, require_root};
 use super::progress::Spinner;
 use super::table::{Align, Table};
 use super::targets::{self, Consent, NamedTargets};
+use crate::linux::journal::Journal;
 use crate::linux::process::Pid;
 use crate::linux::signals::{Interrupted, Stop};
-use crate::memory::reclaim::Ended;
-use crate::memory::steward::Steward;
-use crate::memory::track::{Plan, TrackerKind};
-use crate::target::{Name, Target};
+use crate::memory::model::TrackerKind;
+use crate::memory::one_shot::OneShot;
+use crate::memory::policy::{Ended, PulseEnd};
+use crate::targets::{Name, Target};
 use crate::units::{Bytes, show_duration};
 
 #[derive(clap::Args)]
@@ -27,9 +28,16 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", value_parser = parse_window)]
     older_than: Duration,
 
-    /// Split huge pages that are partly in use; the guest can lose a third of its speed
+    /// Split huge pages that are partly in use; the guest can lose up to a third of its speed
     #[arg(long)]
     split_huge: bool,
+
+    /// First have the guest hand over its free pages and cold cache, by a pulse of its balloon
+    #[arg(long)]
+    balloon: bool,
+
+    #[command(flatten)]
+    state: StateDir,
 
     /// Use this tracker, not the best that works
     #[arg(long, ignore_case = true)]
@@ -51,8 +59,13 @@ struct Row {
     resident_bytes: Bytes,
     cold_bytes: Bytes,
     freed_bytes: Bytes,
+    dropped_bytes: Bytes,
+    /// Why the pulse ended, or did not begin.
+    balloon: Option<String>,
     reclaimable_bytes: Bytes,
     stranded_bytes: Bytes,
+    unsplit_bytes: Bytes,
+    shared_bytes: Bytes,
     refaults: u64,
     ended: Ended,
     #[serde(skip)]
@@ -62,33 +75,35 @@ struct Row {
 pub fn run(args: Args) -> Result<ExitCode> {
     require_root("reclaim")?;
     let stop = Stop::on_signals()?;
-    let plan =
-        Plan { window: args.older_than, evicts: true, continuous: false, tracker: args.tracker };
     let found = targets::find_to_page(args.consent.select(args.targets.specs))?;
+    let journal = args.balloon.then(|| Journal::open(&args.state.state_dir)).transpose()?;
     let waiting = format!("watching for {}, then reclaiming", show_duration(args.older_than));
     let spinner = Spinner::start(waiting);
     let served = found.each("reclaim from", |target| {
-        let mut steward = Steward::new(target, plan, &stop)?;
-        let done = steward.reclaim_once(args.split_huge)?;
-        if done.ended == Ended::SwapFull {
-            bail!(
-                "swap is full, but for the host's reserve, after {} was freed\n\
-                 Add swap: `overbook doctor` prints the commands.",
-                done.freed
-            );
-        }
+        let one_shot =
+            OneShot { target, window: args.older_than, tracker: args.tracker, stop: &stop };
+        let done = one_shot.reclaim(args.split_huge, journal.clone())?;
+        let reading = &done.measured.reading;
+        let stopped = |obstacle| anyhow!("after {} was freed, {obstacle}", done.freed);
+        let ended = done.ended.clone().map_err(stopped)?;
         Ok(Row {
             name: target.name.clone(),
             pid: target.pid(),
-            tracker: steward.tracker(),
-            resident_bytes: done.reading.footprint.resident,
-            cold_bytes: done.reading.older_than(args.older_than),
+            tracker: done.measured.tracker,
+            resident_bytes: reading.footprint.resident,
+            cold_bytes: reading.older_than(args.older_than),
             freed_bytes: done.freed,
+            dropped_bytes: done.drops.total,
+            balloon: args.balloon.then(|| {
+                done.drops.last.as_ref().map_or(&PulseEnd::LittleCold, |it| &it.2).to_string()
+            }),
             reclaimable_bytes: done.reclaimable,
-            stranded_bytes: done.reading.stranded,
+            stranded_bytes: reading.stranded.min(done.left.huge),
+            unsplit_bytes: reading.unsplit.min(done.left.huge),
+            shared_bytes: reading.footprint.merged,
             refaults: done.refaults,
-            ended: done.ended,
-            margin: done.reading.margin,
+            ended,
+            margin: reading.margin,
         })
     });
     drop(spinner);
@@ -126,8 +141,11 @@ fn remarks(row: &Row) -> impl Iterator<Item = String> {
         Ended::Pressure => Some("stopped early, because it began to wait for memory"),
         Ended::Protected => Some("stopped at what its cgroup protects (memory.low, memory.min)"),
         Ended::Exhausted => Some("the kernel would give no more"),
+        Ended::Incompressible => {
+            Some("stopped early, because its memory does not compress, so zram saves nothing")
+        }
         Ended::Interrupted => Some("interrupted"),
-        Ended::Done | Ended::SwapFull | Ended::TooEarly(_) => None,
+        Ended::Done => None,
     };
     let stranded = (row.stranded_bytes > row.margin).then(|| {
         format!(
@@ -135,11 +153,24 @@ fn remarks(row: &Row) -> impl Iterator<Item = String> {
             row.stranded_bytes
         )
     });
-    let cached = (row.reclaimable_bytes > Bytes::ZERO).then(|| {
+    let is_much = |bytes: Bytes| bytes > row.resident_bytes.scale(0.02);
+    let unsplit = is_much(row.unsplit_bytes).then(|| {
+        format!(
+            "{} is in huge pages that are in use; --split-huge frees any cold part of those",
+            row.unsplit_bytes
+        )
+    });
+    let shared = (row.shared_bytes > Bytes::ZERO)
+        .then(|| format!("{} is merged by KSM, and stays", row.shared_bytes));
+    let cached = is_much(row.reclaimable_bytes).then(|| {
         format!(
             "{} is reclaimable: it waits in the swap cache until the host needs it",
             row.reclaimable_bytes
         )
     });
-    [ending.map(String::from), stranded, cached].into_iter().flatten()
+    let dropped = row.balloon.as_ref().map(|why| match row.dropped_bytes {
+        Bytes::ZERO => format!("its balloon dropped nothing: {why}"),
+        bytes => format!("its balloon dropped {bytes} of that, which takes no swap: {why}"),
+    });
+    [dropped, ending.map(String::from), stranded, unsplit, shared, cached].into_iter().flatten()
 }

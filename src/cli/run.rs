@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::options::{StateDir, parse_window, require_root};
+use super::options::{StateDir, parse_fill, parse_window, require_root};
 use super::output::Usage;
 use super::targets::AnyTargets;
 use crate::cpu::topology::Fill;
 use crate::daemon::config::{self, Config, HostKeys, TargetKeys, parse_listen, parse_slice};
 use crate::daemon::{self, Invocation};
-use crate::memory::track::TrackerKind;
+use crate::memory::model::TrackerKind;
 use crate::units::Amount;
 
 #[derive(clap::Args)]
@@ -46,7 +46,7 @@ pub struct Args {
     pack: bool,
 
     /// Busy threads to a small core, when packing [default: 1]
-    #[arg(long, value_name = "N", value_parser = super::topology::parse_fill)]
+    #[arg(long, value_name = "N", value_parser = parse_fill)]
     fill: Option<Fill>,
 
     /// How long a packed thread may run before its neighbour gets a turn; 0 for the kernel's own
@@ -57,6 +57,22 @@ pub struct Args {
     /// Leave memory alone
     #[arg(long)]
     no_reclaim: bool,
+
+    /// Before swapping, have guests hand over free pages and cold cache, by a pulse of the balloon
+    #[arg(long)]
+    balloon: bool,
+
+    /// Let a guest that wakes read its memory back by itself, a page at a time
+    #[arg(long)]
+    no_wake: bool,
+
+    /// When the memory in use does not fit, choose who bears that, and which pages stay out
+    #[arg(long)]
+    overflow: bool,
+
+    /// Leave that to the kernel, whatever the config says
+    #[arg(long, conflicts_with = "overflow")]
+    no_overflow: bool,
 
     /// Measure, and log what would be done
     #[arg(long)]
@@ -82,6 +98,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     let every = TargetKeys {
         reclaim: args.no_reclaim.then_some(false),
+        wake: args.no_wake.then_some(false),
+        overflow: (args.overflow || args.no_overflow).then_some(args.overflow),
+        balloon: args.balloon.then_some(true),
         pack: args.pack.then_some(true),
         tracker: args.tracker.map(Some),
         cold_after: args.cold_after,

@@ -1,6 +1,5 @@
 //! `overbook stat`: lparstat's columns on any machine.
 
-use std::fmt::Display;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -9,13 +8,13 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::options::parse_count;
+use super::options::{parse_count, parse_seconds};
 use super::output;
 use super::topology::read_topology;
 use crate::cpu::usage::{Configuration, Sample, Usage};
 use crate::linux::cpu_layout;
 use crate::linux::root::Root;
-use crate::units::{BadQuantity, parse_duration};
+use crate::text::or_dash;
 
 /// `/proc/stat` counts in hundredths of a second.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
@@ -61,11 +60,6 @@ pub struct Args {
     /// Print a JSON object for each row, one to a line
     #[arg(long)]
     json: bool,
-}
-
-/// A duration, or a bare number of seconds as lparstat and ebizzy take it.
-pub fn parse_seconds(text: &str) -> Result<Duration, BadQuantity> {
-    parse_duration(text).or_else(|error| parse_duration(&format!("{text}s")).or(Err(error)))
 }
 
 fn parse_interval(text: &str) -> Result<Duration, String> {
@@ -190,8 +184,4 @@ fn cells(usage: &Usage) -> [String; COLUMNS.len()] {
 
 fn fixed(figure: f64) -> String {
     format!("{figure:.2}")
-}
-
-fn or_dash(value: Option<impl Display>) -> String {
-    value.map_or_else(|| "-".into(), |value| value.to_string())
 }

@@ -8,7 +8,11 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::output;
-use crate::target::{FIRECRACKER_CAUTION, Finder, Selection, Spec, Target};
+use crate::linux::root::Root;
+use crate::memory::model::TrackerKind;
+use crate::memory::swap::Swap;
+use crate::memory::track::idle;
+use crate::targets::{FIRECRACKER_CAUTION, Finder, Found, Selection, Spec, Target};
 
 /// A VM's name need not be UTF-8.
 pub fn target_parser() -> impl TypedValueParser<Value = Spec> {
@@ -54,35 +58,66 @@ pub struct NamedTargets {
 /// What a command did for each target, and the errors of those that it could not serve.
 pub struct Served<T> {
     pub results: Vec<(Target, T)>,
-    errors: Vec<anyhow::Error>,
+    pub errors: Vec<anyhow::Error>,
 }
 
 /// Finds the targets of a command that pages memory out.
 pub fn find_to_page(selection: Selection) -> Result<Served<()>> {
     let found = find(selection)?;
+    warn_of_unsafe_swap()?;
     for (target, ()) in found.results.iter().filter(|(target, ())| target.is_firecracker()) {
         tracing::warn!("{target}: {FIRECRACKER_CAUTION}");
     }
     Ok(found)
 }
 
+/// Finds the targets of a command that only measures, which with the `idle` tracker pages nothing out.
+pub fn find_to_measure(selection: Selection, tracker: Option<TrackerKind>) -> Result<Served<()>> {
+    if tracker.is_some_and(|it| it != TrackerKind::Idle)
+        || idle::support::check_for_guests().is_err()
+    {
+        return find_to_page(selection);
+    }
+    let mut found = Finder::new(selection).find()?;
+    // Unasked, mglru may be chosen and sample huge pages, and a cgroup may be sampled.
+    if tracker.is_none() {
+        warn_of_unsafe_swap()?;
+    }
+    idle::support::admit_to_measure(&mut found);
+    found.targets.iter_mut().for_each(|it| it.only_to_measure = it.is_firecracker());
+    Ok(serve(found))
+}
+
+fn warn_of_unsafe_swap() -> Result<()> {
+    let root = Root::host();
+    Swap::read(&root)?.deadlock_risk(&root).inspect(|risk| tracing::warn!("{risk}"));
+    Ok(())
+}
+
 pub fn find(selection: Selection) -> Result<Served<()>> {
-    let found = Finder::new(selection).find()?;
+    Ok(serve(Finder::new(selection).find()?))
+}
+
+fn serve(found: Found) -> Served<()> {
     found.passed_over.iter().for_each(|target| tracing::warn!("{}", target.why_passed_over()));
-    Ok(Served {
+    Served {
         results: found.targets.into_iter().map(|target| (target, ())).collect(),
         errors: found.missing.into_iter().map(|(_, error)| error).collect(),
-    })
+    }
 }
 
 impl Served<()> {
+    pub fn targets(&self) -> impl Iterator<Item = &Target> {
+        self.results.iter().map(|(target, ())| target)
+    }
+
     /// Runs `job` on all targets at once. `verb` completes "cannot …".
     pub fn each<T: Send>(self, verb: &str, job: impl Fn(&Target) -> Result<T> + Sync) -> Served<T> {
         let mut served = Served { results: Vec::new(), errors: self.errors };
         let targets: Vec<Target> = self.results.into_iter().map(|(target, ())| target).collect();
-        for (target, result) in targets.iter().zip(crate::target::in_parallel(&targets, job)) {
+        for (target, result) in targets.iter().zip(crate::targets::in_parallel(&targets, job)) {
             // Whatever failed first, the cause is that it has gone.
-            let gone = target.has_exited() || target.process().is_some_and(|p| p.is_gone());
+            let gone = target.is_gone();
             let exited = |error| {
                 if gone {
                     anyhow!("it exited midway\nTry again once it is running.")

@@ -6,12 +6,14 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow};
 use serde::Serialize;
 
+use super::options::parse_fill;
 use super::output;
 use super::table::{Align, Table};
 use crate::cpu::plan;
 use crate::cpu::topology::{BigCore, Fill, LevelKind, Topology};
 use crate::linux::cpus::{Cpu, CpuSet};
 use crate::linux::root::Root;
+use crate::text::counted;
 
 const WIDTH: usize = 80;
 
@@ -32,10 +34,6 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-}
-
-pub fn parse_fill(text: &str) -> Result<Fill, &'static str> {
-    text.trim().parse().or(Err("write a whole number of threads, 1 or more"))
 }
 
 pub fn read_topology(sysroot: Option<&Path>) -> Result<Topology> {
@@ -200,10 +198,6 @@ fn verdict(plan: &Plan, busy: &CpuSet, big_cores: usize) -> String {
         plan.big_cores_spread,
         if busy.is_empty() { "none".into() } else { abridged(busy, WIDTH - 6) },
     )
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// The list, cut at a comma if it is longer than `width`. `--json` has it whole.

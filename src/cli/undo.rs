@@ -8,7 +8,7 @@ use serde_json::json;
 use super::options::StateDir;
 use super::output;
 use crate::linux::journal;
-use crate::memory::track::mglru::SELF_TEST_STATE_DIR;
+use crate::memory::track::self_test;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,7 +22,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut recovery = journal::recover(&args.state.state_dir)?;
-    if let Ok(self_test) = journal::recover(SELF_TEST_STATE_DIR.as_ref()) {
+    if let Ok(self_test) = journal::recover(self_test::STATE_DIR.as_ref()) {
         recovery.undone.extend(self_test.undone);
         recovery.problems.extend(self_test.problems);
     }

@@ -8,12 +8,15 @@ use serde::Serialize;
 use super::options::require_root;
 use super::table::{Align, Table};
 use super::targets;
-use crate::linux::maps::span;
+use crate::linux::maps::{Backing, span};
 use crate::linux::process::Pid;
 use crate::memory::survey::footprint;
-use crate::target::{Manager, Name, Selection, Spec, Target};
+use crate::targets::{Labels, Manager, Name, Selection, Spec, Target};
 use crate::text::printable;
 use crate::units::Bytes;
+
+const LEFT_OUT: &str =
+    "LEFT OUT is mapped, but not taken for guest RAM: the VMM's stacks, buffers and firmware.";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,15 +39,20 @@ struct Row {
     swapped_bytes: Bytes,
     huge_bytes: Bytes,
     ram: Vec<Ram>,
+    unplugged_bytes: Option<Bytes>,
+    left_out_bytes: Bytes,
+    confidential: bool,
     vcpu_threads: Vec<Pid>,
     cgroup: Option<String>,
     own_cgroup: bool,
+    labels: Option<Labels>,
 }
 
 #[derive(Serialize)]
 struct Ram {
     address: u64,
     bytes: Bytes,
+    backing: Backing,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -54,24 +62,32 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn describe(target: &Target) -> Result<Row> {
-    let Some(vm) = target.vm() else { anyhow::bail!("it holds no KVM VM") };
-    let ram = vm
-        .ram()?
-        .into_iter()
-        .map(|m| Ram { address: m.addresses.start, bytes: span(&m.addresses) });
+    let Some(vm) = target.vm() else { anyhow::bail!("it holds no KVM VM, and is no QEMU") };
+    let layout = vm.layout()?;
+    let unplugged = vm.unplugged(&layout.ram)?;
+    let ram = layout.ram.iter().map(|mapping| Ram {
+        address: mapping.addresses.start,
+        bytes: span(&mapping.addresses),
+        backing: mapping.backing,
+    });
     let (ram, footprint): (Vec<Ram>, _) = (ram.collect(), footprint(target)?);
     Ok(Row {
         name: target.name.clone(),
         pid: vm.process.pid(),
         manager: vm.manager,
-        size_bytes: ram.iter().map(|part| part.bytes).sum(),
+        size_bytes: ram.iter().map(|part| part.bytes).sum::<Bytes>()
+            - unplugged.unwrap_or_default(),
         resident_bytes: footprint.resident,
         swapped_bytes: footprint.swapped,
         huge_bytes: footprint.huge,
         ram,
+        unplugged_bytes: unplugged,
+        left_out_bytes: layout.left_out,
+        confidential: vm.is_confidential(),
         vcpu_threads: vm.vcpu_threads()?,
         cgroup: target.memcg()?.map(|memcg| memcg.cgroup().path().to_string_lossy().into()),
         own_cgroup: target.own_memcg().is_ok(),
+        labels: vm.labels().ok(),
     })
 }
 
@@ -85,6 +101,7 @@ fn table(rows: &[(Target, Row)]) -> String {
         ("RAM", Right),
         ("RESIDENT", Right),
         ("SWAPPED", Right),
+        ("LEFT OUT", Right),
         ("CGROUP", Left),
     ]);
     for (target, row) in rows {
@@ -94,11 +111,19 @@ fn table(rows: &[(Target, Row)]) -> String {
             row.pid.to_string(),
             row.manager.to_string(),
             row.vcpu_threads.len().to_string(),
-            row.size_bytes.to_string(),
+            format!("{}{}", if row.unplugged_bytes.is_some() { "~" } else { "" }, row.size_bytes),
             row.resident_bytes.to_string(),
             row.swapped_bytes.to_string(),
+            row.left_out_bytes.to_string(),
             row.cgroup.as_ref().map_or("-".into(), |path| printable(path) + shared),
         ]);
     }
-    table.to_string()
+    let notes = rows.iter().filter_map(|(target, row)| {
+        let unplugged = row.unplugged_bytes?;
+        Some(format!(
+            "\n{target}: about {unplugged} of virtio-mem is unplugged, and not counted. \
+             Only its VMM knows exactly."
+        ))
+    });
+    format!("{table}\n\n{LEFT_OUT}{}", notes.collect::<String>())
 }

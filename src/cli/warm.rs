@@ -1,38 +1,60 @@
 //! `overbook warm`
 
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Error, Result, anyhow};
 use serde::Serialize;
 
-use super::options::{StateDir, require_root};
+use super::options::{StateDir, parse_length, require_root};
+use super::pause::once_at_rest;
 use super::progress::Spinner;
 use super::table::{Align, Table};
-use super::targets::{self, NamedTargets};
-use crate::daemon::Remote;
-use crate::daemon::status::TargetStatus;
+use super::targets::{self, Served, target_parser};
+use crate::daemon::status::{State, TargetStatus};
+use crate::daemon::{NoDaemon, Remote};
 use crate::linux::process::Pid;
 use crate::linux::signals::Stop;
 use crate::memory::policy::HostLimits;
 use crate::memory::warm::{Request, warm};
-use crate::target::{Name, Selection, Target};
-use crate::units::{Amount, Bytes, parse_memory};
+use crate::targets::{Name, Selection, Spec, Target};
+use crate::units::{Amount, Bytes, parse_memory, show_duration};
 
+/// What `hold` takes too.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct Warming {
     #[command(flatten)]
-    targets: NamedTargets,
-
-    #[command(flatten)]
-    state: StateDir,
+    pub state: StateDir,
 
     /// Stop before free memory falls below this size or share [default: 10%]
     #[arg(long, value_name = "SIZE")]
     keep_free: Option<Amount>,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// vm:NAME, pid:N or cgroup:PATH
+    #[arg(value_name = "TARGET", value_parser = target_parser(), required_unless_present = "all")]
+    specs: Vec<Spec>,
+
+    /// Every VM, and every other target of the daemon
+    #[arg(long, conflicts_with = "specs")]
+    all: bool,
+
+    /// How long a running daemon is to leave them alone
+    #[arg(long = "for", value_name = "DURATION", default_value = "1h", value_parser = parse_length)]
+    length: Duration,
+
+    #[command(flatten)]
+    warming: Warming,
 
     /// Bring back no more than this from each target
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     at_most: Option<Bytes>,
+
+    /// Exit with 1 if any memory stayed in swap
+    #[arg(long)]
+    strict: bool,
 
     /// Print JSON
     #[arg(long)]
@@ -40,7 +62,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Row {
+pub struct Row {
     name: Name,
     pid: Option<Pid>,
     warmed_bytes: Bytes,
@@ -53,41 +75,78 @@ struct Row {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     require_root("warm")?;
-    let stop = Stop::on_signals()?;
-    let keep_free = args.keep_free.unwrap_or(HostLimits::default().keep_free);
-    let found = targets::find(Selection { specs: args.targets.specs, firecracker: true })?;
-    warn_of_daemon(&args.state, found.results.iter().map(|(target, ())| target));
-    let spinner = Spinner::start("reading from swap".into());
-    let served = found.each("warm", |target| {
-        let daemon = Remote { state_dir: &args.state.state_dir };
-        let first = target.pid().and_then(|pid| daemon.recently_used(pid).ok()).unwrap_or_default();
-        let request = Request { keep_free, at_most: args.at_most.unwrap_or(Bytes::MAX), first };
-        let done = warm(target, &request, &stop)?;
-        Ok(Row {
-            name: target.name.clone(),
-            pid: target.pid(),
-            warmed_bytes: done.warmed,
-            swapped_bytes: done.still_swapped,
-            by_age: !request.first.is_empty(),
-            stopped_by: done.stopped_by.map(|pool| pool.to_string()),
-        })
+    let (stop, daemon) = (Stop::on_signals()?, args.warming.daemon());
+    let tended = tended(&daemon).unwrap_or_else(|error| {
+        tracing::warn!("{error:#}\nIt may take this memory again.");
+        Vec::new()
     });
-    drop(spinner);
-    served.report(args.json, table)
-}
-
-fn warn_of_daemon<'a>(state: &StateDir, targets: impl Iterator<Item = &'a Target>) {
-    let Ok(status) = (Remote { state_dir: &state.state_dir }).status() else { return };
-    for target in targets {
-        let tended = status.targets.iter().find(|it| it.is(target) && it.state.may_page_out());
-        if let Some(TargetStatus { target, .. }) = tended.filter(|_| !status.daemon.dry_run) {
-            tracing::warn!(
-                "the daemon will reclaim {target} again once it looks idle\n\
-                 Pause it first: overbook pause --for 1h {}",
-                shlex::try_quote(target).unwrap_or_default()
-            );
+    let mut found = targets::find(Selection { specs: args.specs, firecracker: true })?;
+    if args.all {
+        let others = tended.iter().filter(|it| !found.targets().any(|target| it.is(target)));
+        let specs: Vec<Spec> = others.filter_map(spec_of).collect();
+        if !specs.is_empty() {
+            found.results.extend(targets::find(Selection { specs, firecracker: true })?.results);
         }
     }
+    let chosen = tended
+        .into_iter()
+        .filter(|it| it.state.may_page_out() && found.targets().any(|target| it.is(target)));
+    let names: Vec<String> = chosen.map(|it| it.target).collect();
+    if !names.is_empty() {
+        daemon.pause(&names, args.length)?;
+        once_at_rest(&daemon, |it| names.contains(&it.target), |it| it.state == State::Pausing)?;
+        let (names, length) = (names.join(", "), show_duration(args.length));
+        tracing::info!("the daemon leaves {names} alone for {length}; `overbook resume` ends that");
+    }
+    let served = args.warming.warm(found, args.at_most.unwrap_or(Bytes::MAX), &stop);
+    let status = served.report(args.json, table)?;
+    let errors: Vec<Error> = still_in_swap(&served).filter(|_| args.strict).collect();
+    Ok(if errors.is_empty() { status } else { super::output::fail_each(&errors) })
+}
+
+/// The targets of a daemon that takes memory, if one is running.
+fn tended(daemon: &Remote) -> Result<Vec<TargetStatus>> {
+    match daemon.status() {
+        Err(error) if error.is::<NoDaemon>() => Ok(Vec::new()),
+        status => status.map(|it| if it.daemon.dry_run { Vec::new() } else { it.targets }),
+    }
+}
+
+fn spec_of(target: &TargetStatus) -> Option<Spec> {
+    target.memory.pid.map(Spec::Pid).or_else(|| Spec::parse(target.target.as_ref()).ok())
+}
+
+impl Warming {
+    pub fn daemon(&self) -> Remote<'_> {
+        Remote { state_dir: &self.state.state_dir }
+    }
+
+    pub fn warm(&self, found: Served<()>, at_most: Bytes, stop: &Stop) -> Served<Row> {
+        let keep_free = self.keep_free.unwrap_or(HostLimits::default().keep_free);
+        let _spinner = Spinner::start("reading from swap".into());
+        found.each("warm", |target| {
+            let first = target.pid().and_then(|pid| self.daemon().recently_used(pid).ok());
+            let request = Request { keep_free, at_most, first: first.unwrap_or_default() };
+            let done = warm(target, &request, stop)?;
+            Ok(Row {
+                name: target.name.clone(),
+                pid: target.pid(),
+                warmed_bytes: done.warmed,
+                swapped_bytes: done.still_swapped,
+                by_age: !request.first.is_empty(),
+                stopped_by: done.stopped_by.map(|pool| pool.to_string()),
+            })
+        })
+    }
+}
+
+pub fn still_in_swap(served: &Served<Row>) -> impl Iterator<Item = Error> {
+    let stayed = served.results.iter().filter(|(_, row)| row.swapped_bytes > Bytes::ZERO);
+    stayed.map(|(target, row)| {
+        let cause =
+            row.stopped_by.as_ref().map(|pool| format!(", since {pool} would have run short"));
+        anyhow!("{} of {target} is still in swap{}", row.swapped_bytes, cause.unwrap_or_default())
+    })
 }
 
 fn table(rows: &[(Target, Row)]) -> String {
@@ -101,7 +160,7 @@ fn table(rows: &[(Target, Row)]) -> String {
             row.swapped_bytes.to_string(),
         ]);
         notes.extend(row.stopped_by.iter().map(|pool| {
-            format!("\n{target}: stopped before {pool} ran short; a lower --keep-free goes further")
+            format!("\n{target}: stopped before {pool} had less free than --keep-free")
         }));
     }
     format!("{table}{notes}")

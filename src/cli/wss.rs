@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::heat_map;
@@ -12,13 +12,14 @@ use super::progress::Spinner;
 use super::table::{Align, Table, bar};
 use super::targets::{self, AnyTargets};
 use crate::linux::signals::Stop;
-use crate::memory::heat::Cell;
+use crate::memory::heat::{self, Cell};
+use crate::memory::model::TrackerKind;
+use crate::memory::one_shot::{Measured, OneShot};
 use crate::memory::reading::AgeRange;
-use crate::memory::steward::Steward;
-use crate::memory::track::{Plan, TrackerKind};
+use crate::memory::track::idle;
 use crate::memory::working_set::WorkingSet;
-use crate::target::Target;
-use crate::units::show_duration;
+use crate::targets::Target;
+use crate::units::{Bytes, show_duration, show_seconds};
 
 const BAR_WIDTH: usize = 20;
 
@@ -39,7 +40,7 @@ pub struct Args {
     #[arg(long)]
     ages: bool,
 
-    /// Draw a heat map of each target's memory; this takes the probe tracker, which knows places
+    /// Draw a heat map of each target's memory; this takes a tracker that knows places
     #[arg(long)]
     map: bool,
 
@@ -59,18 +60,20 @@ struct Row {
 pub fn run(args: Args) -> Result<ExitCode> {
     require_root("wss")?;
     let stop = Stop::on_signals()?;
-    let plan =
-        Plan { window: args.window, evicts: false, continuous: false, tracker: args.tracker };
-    let found = targets::find_to_page(args.targets.selection())?;
+    let found = targets::find_to_measure(args.targets.selection(), args.tracker)?;
     let spinner = Spinner::start(format!("watching for {}", show_duration(args.window)));
     let served = found.each("measure", |target| {
-        let knows_places =
-            if target.vm().is_some() { TrackerKind::Probe } else { TrackerKind::Sample };
-        let tracker = plan.tracker.or(args.map.then_some(knows_places));
-        let mut steward = Steward::new(target, Plan { tracker, ..plan }, &stop)?;
-        let reading = steward.measure()?;
-        let set = WorkingSet::new(target, Some(steward.tracker()), &reading, args.window);
-        Ok(Row { set, map: args.map.then(|| steward.heat_map(heat_map::CELLS)).transpose()? })
+        let tracker = args.tracker.or(args.map.then(|| knows_places(target)));
+        if let Some(tracker) = tracker.filter(|_| args.map) {
+            ensure!(
+                tracker.needs_sample() || tracker.goes_by_address(),
+                "the {tracker} tracker knows how much is hot, not where\nLeave out --tracker."
+            );
+        }
+        let one_shot = OneShot { target, window: args.window, tracker, stop: &stop };
+        let Measured { tracker, reading, picks } = one_shot.measure()?;
+        let map = args.map.then(|| heat::map(target, &picks, heat_map::CELLS)).transpose()?;
+        Ok(Row { set: WorkingSet::new(target, Some(tracker), &reading, args.window), map })
     });
     drop(spinner);
     served.report(args.json, |rows| {
@@ -85,34 +88,67 @@ pub fn run(args: Args) -> Result<ExitCode> {
     })
 }
 
+fn knows_places(target: &Target) -> TrackerKind {
+    match target.vm() {
+        _ if idle::support::check(target).is_ok() => TrackerKind::Idle,
+        Some(_) => TrackerKind::Probe,
+        None => TrackerKind::Sample,
+    }
+}
+
 fn table(rows: &[(Target, Row)], window: Duration) -> String {
     use Align::{Left, Right};
-    let mut table = Table::new(&[
-        ("TARGET", Left),
-        ("RESIDENT", Right),
-        ("HOT", Right),
-        ("COLD", Right),
-        ("MARGIN", Right),
-        ("SWAPPED", Right),
-        ("TRACKER", Left),
-        ("", Left),
-    ]);
+    let any_shared = rows.iter().any(|(_, row)| row.set.shared_bytes > Bytes::ZERO);
+    let mut columns = vec![("TARGET", Left), ("RESIDENT", Right), ("HOT", Right), ("COLD", Right)];
+    columns.extend(any_shared.then_some(("SHARED", Right)));
+    columns.extend([("MARGIN", Right), ("SWAPPED", Right), ("TRACKER", Left), ("", Left)]);
+    let mut table = Table::new(&columns);
     for (target, Row { set, .. }) in rows {
-        let hot_share = set.hot_bytes.share_of(set.resident_bytes);
-        let parts = [(set.hot_bytes, '█'), (set.cold_bytes, '░'), (set.swapped_bytes, '·')];
-        let whole = set.resident_bytes + set.swapped_bytes;
-        table.row([
-            target.to_string(),
-            set.resident_bytes.to_string(),
-            set.hot_bytes.to_string(),
-            set.cold_bytes.to_string(),
-            format!("±{}", set.margin_bytes),
+        let percent = |bytes: Bytes| bytes.share_of(set.resident_bytes) * 100.0;
+        let (least, most) = (set.hot_at_least_bytes, set.hot_at_most_bytes);
+        let private = set.hot_bytes + set.cold_bytes;
+        let [hot, cold, margin, share] = match set.is_range() {
+            true => [
+                format!("{least} to {most}"),
+                format!("{} to {}", private - most, private - least),
+                "-".into(),
+                format!("{:.0} to {:.0}", percent(least), percent(most)),
+            ],
+            false => [
+                set.hot_bytes.to_string(),
+                set.cold_bytes.to_string(),
+                format!("±{}", set.margin_bytes),
+                format!("{:>3.0}", percent(set.hot_bytes)),
+            ],
+        };
+        let parts = [
+            (set.hot_bytes, '█'),
+            (set.shared_bytes, '='),
+            (set.cold_bytes, '░'),
+            (set.swapped_bytes, '·'),
+        ];
+        let drawn = bar(&parts, set.resident_bytes + set.swapped_bytes, BAR_WIDTH);
+        let mut cells = vec![target.to_string(), set.resident_bytes.to_string(), hot, cold];
+        cells.extend(any_shared.then(|| set.shared_bytes.to_string()));
+        cells.extend([
+            margin,
             set.swapped_bytes.to_string(),
             set.tracker.map(|tracker| tracker.to_string()).unwrap_or_default(),
-            format!("{} {:>3.0}% hot", bar(&parts, whole, BAR_WIDTH), hot_share * 100.0),
+            format!("{drawn} {share}% hot"),
         ]);
+        table.row(cells);
     }
-    format!("{table}\n█ used in the last {}   ░ idle   · in swap", show_duration(window))
+    let merged = if any_shared { "   = merged by KSM" } else { "" };
+    let range = match rows.iter().any(|(_, row)| row.set.is_range()) {
+        true => {
+            "\nA range: a huge page in use may be mostly idle. With swap, `--tracker sample` splits some to find out."
+        }
+        false => "",
+    };
+    format!(
+        "{table}\n█ used in the last {}{merged}   ░ idle   · in swap{range}",
+        show_duration(window)
+    )
 }
 
 fn histogram(target: &Target, set: &WorkingSet) -> String {
@@ -126,10 +162,10 @@ fn histogram(target: &Target, set: &WorkingSet) -> String {
 }
 
 pub fn age_label(range: &AgeRange) -> String {
-    let show = |seconds| show_duration(Duration::try_from_secs_f64(seconds).unwrap_or_default());
+    let from = show_seconds(range.from_seconds);
     match range.to_seconds {
-        Some(to) if range.from_seconds == 0.0 => format!("within {}", show(to)),
-        Some(to) => format!("{} to {} ago", show(range.from_seconds), show(to)),
-        None => format!("over {} ago", show(range.from_seconds)),
+        Some(to) if range.from_seconds == 0.0 => format!("within {}", show_seconds(to)),
+        Some(to) => format!("{from} to {} ago", show_seconds(to)),
+        None => format!("over {from} ago"),
     }
 }

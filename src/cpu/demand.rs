@@ -11,14 +11,14 @@ pub const HEADROOM: f64 = 1.125;
 const SURGE_SAMPLES: usize = 3;
 const AVERAGE_OVER: Duration = Duration::from_secs(1);
 /// How long the highest demand is provided for after it has passed.
-const CALM: Duration = Duration::from_secs(8);
-/// How long to watch before the first verdict.
-const FIRST_LOOK: Duration = Duration::from_secs(3);
+const PEAK_WINDOW: Duration = Duration::from_secs(8);
+/// How long to watch before the first forecast.
+const WARM_UP: Duration = Duration::from_secs(3);
 /// A narrowing that is taken back this soon was a mistake.
-const REGRET_WITHIN: Duration = Duration::from_secs(2);
-const LONGEST_REGRET: Duration = Duration::from_secs(300);
-/// Work that has grown or shrunk by this factor is no longer the work that a regret was about.
-const OTHER_WORK: f64 = 1.4;
+const BACKOFF_IF_WIDENED_WITHIN: Duration = Duration::from_secs(2);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
+/// Work that has grown or shrunk by this factor is no longer the work that a backoff was about.
+const LOAD_CHANGE_FACTOR: f64 = 1.4;
 
 /// CPU use over a short interval, in threads: 1.0 is one thread for all of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -48,7 +48,7 @@ impl AddAssign for Demand {
 /// Work that looks light when spread can queue when packed. Without a memory of that, its cores
 /// would be taken and given back for ever.
 #[derive(Clone, Copy, Debug)]
-struct Regret {
+struct Backoff {
     room: f64,
     running: f64,
     since: Duration,
@@ -59,12 +59,12 @@ struct Regret {
 pub struct Forecast {
     first_seen: Option<Duration>,
     samples: VecDeque<(Duration, Demand)>,
-    /// Each is lower and later than the one before, so the first is the highest within `CALM`.
+    /// Each is lower and later than the one before, so the first is the highest in the window.
     peaks: VecDeque<(Duration, f64)>,
     room: f64,
     /// When the room last fell by a whole thread, and how much was running then.
     narrowed: Option<(Duration, f64)>,
-    regret: Option<Regret>,
+    backoff: Option<Backoff>,
 }
 
 impl Forecast {
@@ -75,9 +75,9 @@ impl Forecast {
         // twice. Half the waiting is nearer to what a second core would have run.
         let steady = average.running + average.waiting / 2.0;
         let peak = self.peak(now, steady.max(self.surge()) * HEADROOM);
-        let room = peak.max(self.regretted_room(now, average.running));
+        let room = peak.max(self.backoff_room(now, average.running));
 
-        if now.saturating_sub(*self.first_seen.get_or_insert(now)) < FIRST_LOOK {
+        if now.saturating_sub(*self.first_seen.get_or_insert(now)) < WARM_UP {
             self.room = room;
             return None;
         }
@@ -115,27 +115,30 @@ impl Forecast {
         while self.peaks.back().is_some_and(|&(_, peak)| peak <= room) {
             self.peaks.pop_back();
         }
-        while self.peaks.front().is_some_and(|&(at, _)| at + CALM <= now) {
+        while self.peaks.front().is_some_and(|&(at, _)| at + PEAK_WINDOW <= now) {
             self.peaks.pop_front();
         }
         self.peaks.push_back((now, room));
         self.peaks[0].1
     }
 
-    fn regretted_room(&mut self, now: Duration, running: f64) -> f64 {
-        let same_work = |regret: &Regret| {
-            (regret.running / OTHER_WORK..=regret.running * OTHER_WORK).contains(&running)
+    fn backoff_room(&mut self, now: Duration, running: f64) -> f64 {
+        let same_work = |backoff: &Backoff| {
+            (backoff.running / LOAD_CHANGE_FACTOR..=backoff.running * LOAD_CHANGE_FACTOR)
+                .contains(&running)
         };
-        self.regret = self.regret.filter(same_work);
-        let in_force = self.regret.filter(|regret| now < regret.since + regret.lasts);
-        in_force.map_or(0.0, |regret| regret.room)
+        self.backoff = self.backoff.filter(same_work);
+        let in_force = self.backoff.filter(|backoff| now < backoff.since + backoff.lasts);
+        in_force.map_or(0.0, |backoff| backoff.room)
     }
 
     fn widened(&mut self, now: Duration, room: f64) {
-        if let Some((_, running)) = self.narrowed.take().filter(|(at, _)| now < *at + REGRET_WITHIN)
+        if let Some((_, running)) =
+            self.narrowed.take().filter(|(at, _)| now < *at + BACKOFF_IF_WIDENED_WITHIN)
         {
-            let lasts = (self.regret.map_or(CALM, |regret| regret.lasts) * 2).min(LONGEST_REGRET);
-            self.regret = Some(Regret { room, running, since: now, lasts });
+            let lasts = (self.backoff.map_or(PEAK_WINDOW, |backoff| backoff.lasts) * 2)
+                .min(LONGEST_BACKOFF);
+            self.backoff = Some(Backoff { room, running, since: now, lasts });
         }
     }
 }

@@ -12,7 +12,7 @@ pub fn pack(topology: &Topology, threads: usize, fill: Fill) -> CpuSet {
         room += small_cores(core, &usable).map(|cpus| cpus.len().min(fill.get())).sum::<usize>();
         short
     });
-    deal(needed.flat_map(|core| small_cores(core, &usable)).collect(), threads)
+    round_robin(needed.flat_map(|core| small_cores(core, &usable)).collect(), threads)
 }
 
 /// The big cores that a scheduler keeps awake if it gives each thread one while it can.
@@ -25,7 +25,7 @@ fn small_cores(core: &BigCore, usable: &CpuSet) -> impl Iterator<Item = Vec<Cpu>
 }
 
 /// Gives every small core a thread before any gets a second.
-fn deal(small_cores: Vec<Vec<Cpu>>, threads: usize) -> CpuSet {
+fn round_robin(small_cores: Vec<Vec<Cpu>>, threads: usize) -> CpuSet {
     let rounds = small_cores.iter().map(Vec::len).max().unwrap_or(0);
     let round = |round| small_cores.iter().filter_map(move |cpus| cpus.get(round).copied());
     (0..rounds).flat_map(round).take(threads).collect()

@@ -77,14 +77,14 @@ struct Pool {
     node: Option<u32>,
     cpus: CpuSet,
     /// Pools with the fewest CPUs choose first, and of equals the oldest.
-    turn: (usize, u64),
+    order: (usize, u64),
     slots: Vec<Slot>,
     forecast: Forecast,
     /// This round's demand; `None` if no load belongs here any more.
     demand: Option<Demand>,
     room: Option<f64>,
     /// The last big core in `given`.
-    reach: Option<u32>,
+    last_big_core: Option<u32>,
     given: CpuSet,
 }
 
@@ -114,13 +114,13 @@ impl Policy {
     /// A placement for each load, in order. Call it at a steady pace, some tens of milliseconds
     /// apart; `now` counts from any fixed moment.
     pub fn decide(&mut self, now: Duration, loads: &[Load<'_>]) -> Vec<Placement> {
-        let mut homes = Vec::new();
-        self.gather(loads, &mut homes);
+        let mut chosen = Vec::new();
+        self.gather(loads, &mut chosen);
         self.share_out(now);
-        loads.iter().map(|load| self.place(load, &mut homes)).collect()
+        loads.iter().map(|load| self.place(load, &mut chosen)).collect()
     }
 
-    fn gather(&mut self, loads: &[Load<'_>], homes: &mut Vec<(usize, f64)>) {
+    fn gather(&mut self, loads: &[Load<'_>], chosen: &mut Vec<(usize, f64)>) {
         self.pools.values_mut().flatten().for_each(|pool| pool.demand = None);
         for load in loads {
             let pools = match self.pools.get_mut(load.allowed) {
@@ -131,10 +131,10 @@ impl Policy {
                     self.pools.entry(load.allowed.clone()).or_insert(pools)
                 }
             };
-            find_homes(pools, load.nodes, homes);
-            let total: f64 = homes.iter().map(|(_, weight)| weight).sum();
-            for &(home, weight) in homes.iter() {
-                *pools[home].demand.get_or_insert_default() += load.demand.scale(weight / total);
+            choose_pools(pools, load.nodes, chosen);
+            let total: f64 = chosen.iter().map(|(_, weight)| weight).sum();
+            for &(index, weight) in chosen.iter() {
+                *pools[index].demand.get_or_insert_default() += load.demand.scale(weight / total);
             }
         }
         self.pools.retain(|_, pools| pools.iter().any(|pool| pool.demand.is_some()));
@@ -147,33 +147,33 @@ impl Policy {
             match pool.demand {
                 Some(demand) => {
                     pool.room = pool.forecast.update(now, demand);
-                    active.push((pool.turn, pool.node, pool));
+                    active.push((pool.order, pool.node, pool));
                 }
                 None => pool.forecast = Forecast::default(),
             }
         }
-        active.sort_unstable_by_key(|&(turn, node, _)| (turn, node));
+        active.sort_unstable_by_key(|&(order, node, _)| (order, node));
         let mut spare = self.capacity.clone();
         active.into_iter().for_each(|(.., pool)| pool.take_cores(&self.topology, &mut spare));
     }
 
-    fn place(&self, load: &Load<'_>, homes: &mut Vec<(usize, f64)>) -> Placement {
+    fn place(&self, load: &Load<'_>, chosen: &mut Vec<(usize, f64)>) -> Placement {
         let everything = |reason| Placement { cpus: load.allowed.clone(), reason };
         let pools = &self.pools[load.allowed];
-        find_homes(pools, load.nodes, homes);
-        let homes = || homes.iter().map(|&(home, _)| &pools[home]);
+        choose_pools(pools, load.nodes, chosen);
+        let chosen = || chosen.iter().map(|&(index, _)| &pools[index]);
         if pools[0].slots.is_empty() {
             return everything(Reason::NoUsableCpu);
         }
-        let Some(room) = homes().map(|pool| pool.room).sum::<Option<f64>>() else {
+        let Some(room) = chosen().map(|pool| pool.room).sum::<Option<f64>>() else {
             return everything(Reason::Watching);
         };
         let busy = room / HEADROOM;
-        if homes().all(|pool| pool.given != pool.cpus) {
-            let cpus = homes().map(|pool| &pool.given).collect();
+        if chosen().all(|pool| pool.given != pool.cpus) {
+            let cpus = chosen().map(|pool| &pool.given).collect();
             return Placement { cpus, reason: Reason::Packed { busy } };
         }
-        let cpus: CpuSet = homes().map(|pool| &pool.cpus).collect();
+        let cpus: CpuSet = chosen().map(|pool| &pool.cpus).collect();
         // Remote memory is slow, but not as slow as having no CPU.
         if busy > cpus.len() as f64 * HEADROOM && cpus != pools[0].cpus {
             let reason = Reason::NodesOverloaded { busy };
@@ -204,13 +204,13 @@ impl Policy {
         });
         Pool {
             node,
-            turn: (cpus.len(), self.sets_seen),
+            order: (cpus.len(), self.sets_seen),
             slots: slots.collect(),
             cpus,
             forecast: Forecast::default(),
             demand: None,
             room: None,
-            reach: None,
+            last_big_core: None,
             given: CpuSet::default(),
         }
     }
@@ -220,32 +220,32 @@ impl Pool {
     /// Takes whole big cores, in packing order, until their spare room covers the need.
     fn take_cores(&mut self, topology: &Topology, spare: &mut [f64]) {
         let mut need = self.room.unwrap_or(0.0).max(LEAST_ROOM);
-        let mut reach = 0;
+        let mut last_big_core = 0;
         for slot in &self.slots {
             let spare = &mut spare[slot.small_core as usize];
             let taken = need.min(slot.threads).min(*spare);
-            (*spare, need, reach) = (*spare - taken, need - taken, slot.big_core);
+            (*spare, need, last_big_core) = (*spare - taken, need - taken, slot.big_core);
             if need <= 0.0 {
                 break;
             }
         }
-        if self.reach.replace(reach) != Some(reach) {
-            let cores = topology.big_cores.iter().take(reach as usize + 1);
+        if self.last_big_core.replace(last_big_core) != Some(last_big_core) {
+            let cores = topology.big_cores.iter().take(last_big_core as usize + 1);
             self.given = &cores.map(|core| &core.cpus).collect::<CpuSet>() & &self.cpus;
         }
     }
 }
 
-/// Lists in `homes` the pools that a load's demand goes to, by index, with their weights.
-fn find_homes(pools: &[Pool], nodes: &[(u32, f64)], homes: &mut Vec<(usize, f64)>) {
-    let home = |&(node, weight): &(u32, f64)| {
+/// Lists in `chosen` the pools that a load's demand goes to, by index, with their weights.
+fn choose_pools(pools: &[Pool], nodes: &[(u32, f64)], chosen: &mut Vec<(usize, f64)>) {
+    let index = |&(node, weight): &(u32, f64)| {
         let index = pools.iter().position(|pool| pool.node == Some(node))?;
         (weight > 0.0).then_some((index, weight))
     };
-    homes.clear();
-    homes.extend(nodes.iter().filter_map(home));
-    if homes.is_empty() {
-        homes.push((0, 1.0));
+    chosen.clear();
+    chosen.extend(nodes.iter().filter_map(index));
+    if chosen.is_empty() {
+        chosen.push((0, 1.0));
     }
 }
 

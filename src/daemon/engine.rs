@@ -1,147 +1,340 @@
-//! One round after another: find the targets, observe, decide, act. The daemon drives it, and so
-//! does `top` when no daemon is running.
+//! The loop that joins targets, lifecycles and workers. It waits for none of them. The daemon
+//! drives it, and so does `top` when no daemon is running.
 
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::mpsc::Receiver;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::config::{Care, Settings};
-use super::describe::Describer;
+use super::api::describe::Describer;
+use super::api::status::{DaemonStatus, Status};
+use super::capacity::Capacity;
+use super::config::Settings;
+use super::discovery::Discovery;
+use super::history::Recorder;
+use super::inbox::{Inbox, Message, Request};
+use super::keep_warm;
+use super::learned::LearnedFile;
+use super::managed::ManagedTarget;
+use super::overfull::OverfullLog;
 use super::packing::Packing;
 use super::pauses::Pauses;
-use super::reclaiming::Reclaiming;
-use super::roster::Roster;
-use super::status::{DaemonStatus, Status};
-use super::ward::Duty;
+use crate::linux::journal::Journal;
 use crate::linux::process::Pid;
+use crate::linux::root::Root;
+use crate::linux::swap::SwapInCounter;
+use crate::memory::admission::Claims;
 use crate::memory::ages::PageAges;
-use crate::memory::track::Plan;
-use crate::target::Target;
+use crate::memory::executor::Executor;
+use crate::memory::obstacle::Obstacle;
+use crate::memory::policy::{Allocator, Goal, Host, SWAP_IN_TICK};
+use crate::memory::pools::{Pool, PoolReader};
+use crate::memory::swap::{SWAP_RESERVE, Swap};
+use crate::targets::{Target, TargetId};
+use crate::units::Bytes;
 
-const BUSY_ROUND: Duration = Duration::from_millis(250);
-const CALM_ROUND: Duration = Duration::from_millis(500);
+/// How long exit waits for workers to put back what they disturbed.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
+const SAVE_EVERY: Duration = Duration::from_secs(5);
+
+/// Why [`Engine::run`] has returned.
+pub enum Return {
+    Round,
+    Request(Request),
+    /// Every target was named by pid, and has exited.
+    NoTargets,
+}
 
 pub struct Engine {
     settings: Settings,
-    roster: Roster,
-    targets: Vec<(Target, Care)>,
-    /// Before `reclaiming`, so that CPUs are given back without waiting for the workers.
+    inbox: Inbox,
+    messages: Receiver<Message>,
+    discovery: Discovery,
+    targets: HashMap<TargetId, ManagedTarget>,
+    stopping: Vec<JoinHandle<()>>,
+    allocator: Allocator,
+    capacity: Capacity,
+    pools: PoolReader,
+    swap: Swap,
+    swap_ins: SwapInCounter,
+    deadlock_risk: Option<String>,
+    overfull_log: OverfullLog,
     packing: Option<Packing>,
-    reclaiming: Reclaiming,
+    journal: Option<Journal>,
     pauses: Pauses,
+    learned: LearnedFile,
     started: Instant,
+    next_round: Duration,
+    /// Never, while no target could wake.
+    next_tick: Duration,
+    next_save: Duration,
     rounds: u64,
     has_served: bool,
 }
 
 impl Engine {
-    /// It neither packs nor remembers pauses until it is given the means.
-    pub fn new(settings: Settings) -> Self {
-        Self {
-            roster: Roster::new(settings.selection.clone()),
+    /// It does not pack until it is given the means. Without a `state_dir` it stores nothing.
+    pub fn new(settings: Settings, state_dir: Option<&Path>) -> Result<Self> {
+        let (started, learned) =
+            (Instant::now(), state_dir.map(LearnedFile::load).unwrap_or_default());
+        let (inbox, messages) = Inbox::new();
+        Ok(Self {
+            discovery: Discovery::start(settings.clone(), inbox.clone())?,
             settings,
-            targets: Vec::new(),
+            inbox,
+            messages,
+            targets: HashMap::new(),
+            stopping: Vec::new(),
+            allocator: learned.allocator(),
+            capacity: Capacity::start(state_dir)?,
+            pools: PoolReader::default(),
+            swap: Swap::default(),
+            swap_ins: SwapInCounter::open().context("cannot open /proc/vmstat")?,
+            deadlock_risk: None,
+            overfull_log: OverfullLog::default(),
             packing: None,
-            reclaiming: Reclaiming::new(),
-            pauses: Pauses::default(),
-            started: Instant::now(),
+            journal: None,
+            pauses: state_dir.map(Pauses::load).unwrap_or_default(),
+            learned,
+            started,
+            next_round: Duration::ZERO,
+            next_tick: Duration::MAX,
+            next_save: SAVE_EVERY,
             rounds: 0,
             has_served: false,
-        }
+        })
+    }
+
+    pub fn inbox(&self) -> Inbox {
+        self.inbox.clone()
     }
 
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
 
-    /// Takes effect with the next round.
-    pub(super) fn adopt(&mut self, settings: Settings) {
-        self.roster.select(settings.selection.clone());
-        self.targets.iter_mut().for_each(|(target, care)| *care = settings.care(target));
+    pub fn adopt(&mut self, settings: Settings, journal: Option<Journal>) {
+        self.journal = journal;
+        self.discovery.adopt(settings.clone());
+        self.targets.values_mut().for_each(|it| it.care = settings.care(&it.target));
         self.settings = settings;
         self.assign();
     }
 
-    pub(super) fn set_packing(&mut self, packing: Option<Packing>) {
+    pub fn set_packing(&mut self, packing: Option<Packing>) {
         self.packing = packing;
     }
 
-    pub(super) fn with_pauses<T>(&mut self, change: impl FnOnce(&mut Pauses) -> T) -> T {
-        let outcome = change(&mut self.pauses);
+    pub fn pause(&mut self, targets: &[String], length: Duration) -> Result<()> {
+        let present: Vec<Target> = self.targets.values().map(|it| it.target.clone()).collect();
+        self.pauses.set(targets, length, &present)?;
+        self.pauses.save();
         self.assign();
-        outcome
+        Ok(())
     }
 
-    /// Gives the time until the next round, or `None` once no target can be left.
-    pub fn round(&mut self) -> Result<Option<Duration>> {
+    /// Serves the workers until there is something for the caller.
+    pub fn run(&mut self) -> Result<Return> {
+        loop {
+            let now = self.started.elapsed();
+            if (now >= self.next_tick && self.tick(now)) || now >= self.next_round {
+                self.round(now);
+                return Ok(Return::Round);
+            }
+            let due = self.targets.values_mut().filter(|it| it.lifecycle.wake_at() <= now);
+            due.for_each(|it| it.advance(now));
+            let wake_at = self
+                .targets
+                .values()
+                .map(|it| it.lifecycle.wake_at())
+                .fold(self.next_round.min(self.next_tick), Duration::min);
+            match self.messages.recv_timeout(wake_at.saturating_sub(now)) {
+                Err(_) => {}
+                Ok(Message::Request(request)) => return Ok(Return::Request(request)),
+                Ok(Message::Answer(answer)) => {
+                    if let Some(managed) = self.targets.get_mut(&answer.target) {
+                        managed.take_answer(self.started.elapsed(), *answer);
+                    }
+                }
+                Ok(Message::Found(found)) => {
+                    let Some(targets) = found? else {
+                        ensure!(self.has_served, "none of the targets is running");
+                        return Ok(Return::NoTargets);
+                    };
+                    self.set_targets(targets);
+                }
+            }
+        }
+    }
+
+    /// True if a guest may have begun to wake.
+    fn tick(&mut self, now: Duration) -> bool {
+        self.next_tick = now + SWAP_IN_TICK;
+        self.allocator.tick(now, self.swap_ins.read())
+    }
+
+    fn save(&mut self, now: Duration) {
+        self.next_save = now + SAVE_EVERY;
+        self.learned.save(now, &self.allocator, self.targets.values());
+    }
+
+    fn round(&mut self, now: Duration) {
         self.rounds += 1;
-        let mut changed = self.pauses.expire();
-        if let Some(targets) = self.roster.refresh()? {
-            let cares: Vec<Care> = targets.iter().map(|t| self.settings.care(t)).collect();
-            self.targets = targets.into_iter().zip(cares).collect();
-            self.has_served |= !self.targets.is_empty();
-            changed = true;
-        }
-        if self.roster.is_hopeless(&self.settings.selection) {
-            ensure!(self.has_served, "none of the targets is running");
-            return Ok(None);
-        }
-        if changed {
+        self.stopping.retain(|thread| !thread.is_finished());
+        if self.pauses.expire() | keep_warm::update(self.targets.values_mut()) {
             self.assign();
         }
-        let busy = self.reclaiming.round(&self.settings.host, self.settings.dry_run)?;
-        Ok(Some(if busy { BUSY_ROUND } else { CALM_ROUND }))
+        if now >= self.next_save {
+            self.save(now);
+        }
+        self.capacity.update(now, &self.targets);
+        self.read_swap();
+        let may_wake = self.swap.memory.swap_used() > Bytes::ZERO
+            && self.targets.values().any(|it| it.lifecycle.may_wake());
+        self.next_tick =
+            if may_wake { self.next_tick.min(now + SWAP_IN_TICK) } else { Duration::MAX };
+        let in_use = self.targets.values().flat_map(|it| it.lifecycle.pools());
+        let dry_run = self.settings.dry_run;
+        let swap_room = match self.swap.room(if dry_run { 0.0 } else { SWAP_RESERVE }) {
+            // It shows what swap would gain.
+            Err(Obstacle::NoSwap) if dry_run => Bytes::MAX,
+            room => room.unwrap_or_default(),
+        };
+        let host = Host {
+            pools: self.pools.levels(in_use.chain([&Pool::Host]).collect()),
+            swap_room,
+            has_unsafe_swap: self.deadlock_risk.is_some(),
+            swap_ins: self.swap_ins.read(),
+        };
+        let mut lifecycles: Vec<_> =
+            self.targets.values_mut().map(|it| &mut it.lifecycle).collect();
+        self.next_round =
+            now + self.allocator.round(now, &host, &self.settings.host, &mut lifecycles);
+        self.overfull_log.note(self.allocator.overfull(now));
+        self.targets.values_mut().for_each(|it| it.advance(now));
     }
 
-    /// Tells the memory side and the packer what each target is now due.
-    fn assign(&mut self) {
-        let left_alone = |target: &Target, care: &Care| {
-            care.exclude || self.pauses.left(&target.to_string()).is_some()
-        };
-        let duty = |target, care: &Care| match () {
-            _ if care.exclude => Duty::Excluded,
-            _ if left_alone(target, care) || !care.reclaim => Duty::Idle,
-            _ => Duty::Tend(Plan {
-                window: care.limits.cold_after,
-                evicts: !self.settings.dry_run,
-                continuous: true,
-                tracker: care.tracker,
-            }),
-        };
-        let duties =
-            self.targets.iter().map(|(target, care)| (target, duty(target, care), care.limits));
-        self.reclaiming.set_targets(duties);
-        if let Some(packing) = &self.packing {
-            let packed = self.targets.iter().filter(|(t, care)| care.pack && !left_alone(t, care));
-            packing.set_targets(packed.map(|(target, _)| target.clone()).collect());
+    fn read_swap(&mut self) {
+        let root = Root::host();
+        let before = std::mem::replace(&mut self.swap, Swap::read(&root).unwrap_or_default());
+        if !before.areas.iter().map(|it| &it.path).eq(self.swap.areas.iter().map(|it| &it.path)) {
+            self.deadlock_risk =
+                self.swap.deadlock_risk(&root).inspect(|risk| tracing::warn!("{risk}"));
         }
     }
 
-    pub(super) fn page_ages(&self, pid: Pid) -> Vec<PageAges> {
-        let ward = self.reclaiming.wards().find(|ward| ward.target.pid() == Some(pid));
-        ward.map(|ward| ward.report.page_ages.clone()).unwrap_or_default()
+    fn set_targets(&mut self, targets: Vec<Target>) {
+        self.has_served |= !targets.is_empty();
+        let mut before = std::mem::take(&mut self.targets);
+        for target in targets {
+            let (id, care) = (target.id(), self.settings.care(&target));
+            if let Some(known) = before.get_mut(&id) {
+                (known.target.labels, known.care) = (target.labels.clone(), care.clone());
+            }
+            // A reload can give or take away the consent to page it out.
+            let is_same = before
+                .get(&id)
+                .is_some_and(|it| it.target.only_to_measure == target.only_to_measure);
+            let new = || {
+                let mut managed =
+                    ManagedTarget::new(target, care, Executor::run, self.inbox.clone());
+                self.learned.restore(self.started.elapsed(), &mut managed);
+                managed
+            };
+            let managed = is_same.then(|| before.remove(&id)).flatten().unwrap_or_else(new);
+            self.targets.insert(id, managed);
+        }
+        for mut gone in before.into_values() {
+            self.allocator.charge(self.started.elapsed(), &mut gone.lifecycle);
+            self.stopping.extend(gone.stop());
+        }
+        self.assign();
+    }
+
+    /// Tells each lifecycle and the packer what the target is now due.
+    fn assign(&mut self) {
+        let (now, mut packed) = (self.started.elapsed(), Vec::new());
+        for managed in self.targets.values_mut() {
+            let (target, care) = (&managed.target, &managed.care);
+            let is_held = self.pauses.holds.holder(target).is_some();
+            let left_alone = care.exclude || is_held || self.pauses.left(target).is_some();
+            packed.extend((care.pack && !left_alone).then(|| target.clone()));
+            let goal = if self.settings.dry_run { Goal::DryRun } else { Goal::Manage };
+            let goal = if left_alone || !care.reclaim { Goal::LeaveAlone } else { goal };
+            managed.journal = self.journal.clone();
+            managed.set_goal(now, goal);
+        }
+        if let Some(packing) = &self.packing {
+            packed.sort_by_key(Target::pid);
+            packing.set_targets(packed);
+        }
+    }
+
+    pub fn claims(&self) -> Claims {
+        let (now, is_unsafe) = (self.started.elapsed(), self.deadlock_risk.is_some());
+        self.capacity.claims(now, &self.targets, &self.settings, is_unsafe)
+    }
+
+    pub fn record(&self, history: &mut Recorder) {
+        let overfull = self.allocator.overfull(self.started.elapsed());
+        history.observe(&self.targets, &self.pauses, self.allocator.short_pools(), overfull);
+        history.sample(|| self.status());
+    }
+
+    pub fn page_ages(&self, pid: Pid) -> Vec<PageAges> {
+        let managed = self.targets.values().find(|it| it.target.pid() == Some(pid));
+        managed.map(|it| it.page_ages.clone()).unwrap_or_default()
     }
 
     pub fn status(&self) -> Status {
         let describer = Describer {
-            reclaiming: &self.reclaiming,
+            now: self.started.elapsed(),
+            short: self.allocator.short_pools(),
+            overfull: self.allocator.overfull(self.started.elapsed()).collect(),
+            deadlock_risk: self.deadlock_risk.as_deref(),
             packing: self.packing.as_ref(),
             pauses: &self.pauses,
             limits: &self.settings.host,
             dry_run: self.settings.dry_run,
         };
-        let (host, targets) = describer.describe();
+        let (mut host, targets) = describer.describe(self.targets.values());
+        host.safe_overcommit_ratio =
+            self.capacity.safe_ratio(&self.claims(), &self.targets, host.memory_bytes);
         let daemon = DaemonStatus {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: Pid::own(),
-            uptime_seconds: self.started.elapsed().as_secs_f64(),
+            uptime_seconds: describer.now.as_secs_f64(),
             rounds: self.rounds,
             dry_run: self.settings.dry_run,
             config: None,
             config_error: None,
             listen: None,
+            pending_pauses: self.pauses.pending(self.targets.values().map(|it| &it.target)),
             paused_seconds: self.pauses.host_left().map(|left| left.as_secs_f64()),
         };
         Status { daemon, host, targets }
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        let now = self.started.elapsed();
+        self.targets.values_mut().for_each(|it| self.allocator.charge(now, &mut it.lifecycle));
+        // Without a list of targets, all that is known of them would be dropped.
+        if self.has_served {
+            self.save(now);
+        }
+        self.stopping.extend(self.targets.drain().flat_map(|(_, managed)| managed.stop()));
+        // CPUs are given back without waiting for the workers.
+        self.packing = None;
+        let began = Instant::now();
+        while !self.stopping.iter().all(JoinHandle::is_finished)
+            && began.elapsed() < SHUTDOWN_TIMEOUT
+        {
+            std::thread::sleep(Duration::from_millis(10));
+        }
     }
 }

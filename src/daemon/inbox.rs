@@ -1,23 +1,43 @@
-//! How other threads reach the daemon's loop. They wait for it; it never waits for them.
+//! How other threads reach the daemon's loop. They may wait for it; it never waits for them.
 
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::server::Answer;
-use super::status::Status;
+use super::api::status::Status;
+use crate::linux::maps::Addresses;
 use crate::linux::process::Pid;
+use crate::memory::admission::Claims;
 use crate::memory::ages::PageAges;
+use crate::memory::model::Report;
+use crate::memory::obstacle::Obstacle;
+use crate::targets::{Target, TargetId};
 
-const PATIENCE: Duration = Duration::from_secs(5);
-/// However many clients ask, the loop describes itself no more often than this.
-const FRESH_FOR: Duration = Duration::from_millis(250);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub enum Event {
+pub enum Message {
+    Request(Request),
+    /// The targets as they are now; `None` once none can ever come.
+    Found(Result<Option<Vec<Target>>>),
+    Answer(Box<Answer>),
+}
+
+/// A worker's answer to a command.
+pub struct Answer {
+    pub target: TargetId,
+    pub worker: std::thread::ThreadId,
+    pub report: Result<Report, Obstacle>,
+    pub page_ages: Vec<PageAges>,
+    /// The record of its huge pages, after a command that may have ended a change to it.
+    pub huge_pages: Option<Vec<Addresses>>,
+}
+
+pub enum Request {
     Stop,
     Reload,
     Describe(Sender<Status>),
+    Claims(Sender<Claims>),
     PageAges {
         pid: Pid,
         reply: Sender<Vec<PageAges>>,
@@ -31,47 +51,24 @@ pub enum Event {
 }
 
 #[derive(Clone)]
-pub struct Inbox(Sender<Event>);
+pub struct Inbox(Sender<Message>);
 
 impl Inbox {
-    pub fn new() -> (Self, Receiver<Event>) {
-        let (sender, events) = mpsc::channel();
-        (Self(sender), events)
+    pub fn new() -> (Self, Receiver<Message>) {
+        let (sender, messages) = mpsc::channel();
+        (Self(sender), messages)
     }
 
-    pub fn send(&self, event: Event) {
-        let _ = self.0.send(event);
+    pub fn send(&self, message: Message) {
+        let _ = self.0.send(message);
     }
 
-    pub fn ask<T>(&self, event: impl FnOnce(Sender<T>) -> Event) -> Result<T> {
+    pub fn ask<T>(&self, request: impl FnOnce(Sender<T>) -> Request) -> Result<T> {
         let (sender, answer) = mpsc::channel();
-        self.send(event(sender));
-        answer.recv_timeout(PATIENCE).ok().context("the daemon is stopping, or stuck\nSee its log.")
-    }
-}
-
-/// The status as one server sends it, kept for a moment.
-pub struct Rendered {
-    pub inbox: Inbox,
-    render: fn(Result<Status>) -> Vec<u8>,
-    kept: Option<(Instant, Answer)>,
-}
-
-impl Rendered {
-    pub fn new(inbox: Inbox, render: fn(Result<Status>) -> Vec<u8>) -> Self {
-        Self { inbox, render, kept: None }
-    }
-
-    pub fn get(&mut self) -> Answer {
-        self.kept.take_if(|(since, _)| since.elapsed() >= FRESH_FOR);
-        let (_, answer) = self.kept.get_or_insert_with(|| {
-            let answer = (self.render)(self.inbox.ask(Event::Describe)).into();
-            (Instant::now(), answer)
-        });
-        Answer::clone(answer)
-    }
-
-    pub fn forget(&mut self) {
-        self.kept = None;
+        self.send(Message::Request(request(sender)));
+        answer
+            .recv_timeout(ANSWER_TIMEOUT)
+            .ok()
+            .context("the daemon is stopping, or stuck\nSee its log.")
     }
 }

@@ -1,40 +1,46 @@
 //! `overbook run`: the engine, with its config, its sockets and its signals.
 
+mod api;
+mod capacity;
+mod clock;
 pub mod config;
-mod describe;
+mod detached;
+mod discovery;
 mod engine;
+pub mod history;
+mod holds;
 mod inbox;
+mod keep_warm;
+mod learned;
 mod lock;
-mod metrics;
+mod managed;
+mod overfull;
 mod packing;
 mod pauses;
-mod reclaiming;
-mod roster;
-mod server;
-mod socket;
-pub mod status;
+mod stored;
 mod systemd;
-mod ward;
 mod worker;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::mpsc::Receiver;
-use std::time::Instant;
 
 use anyhow::Result;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use self::api::metrics::Metrics;
+pub use self::api::remote::{NoDaemon, Remote};
+use self::api::socket::StatusSocket;
+pub use self::api::status;
 use self::config::{Config, Settings};
-pub use self::engine::Engine;
-use self::inbox::{Event, Inbox};
-use self::lock::DaemonLock;
-use self::metrics::Metrics;
+pub use self::detached::Detached;
+use self::engine::{Engine, Return};
+use self::history::Recorder;
+pub use self::holds::Hold;
+use self::inbox::{Inbox, Message, Request};
+pub use self::lock::DaemonLock;
 use self::packing::Packing;
-use self::pauses::Pauses;
-use self::socket::StatusSocket;
-pub use self::socket::{NoDaemon, Remote};
+pub use self::pauses::Pauses;
 use self::status::Status;
 use self::systemd::Systemd;
 use crate::cpu::pack::Style;
@@ -57,7 +63,6 @@ impl Invocation {
 
 struct Daemon {
     invocation: Invocation,
-    inbox: Inbox,
     stop: Stop,
     systemd: Systemd,
     config_error: Option<String>,
@@ -68,20 +73,23 @@ struct Daemon {
     socket: StatusSocket,
     engine: Engine,
     journal: Option<Journal>,
+    history: Recorder,
     _lock: DaemonLock,
 }
 
 /// Runs until SIGTERM or SIGINT, or until no target can be left.
 pub fn run(invocation: Invocation) -> Result<()> {
-    let ((inbox, events), stop) = (Inbox::new(), Stop::default());
-    forward_signals(inbox.clone(), stop.clone())?;
+    // Held from the start, so that one that comes early is acted on and does not kill.
+    let (signals, stop) = (Signals::new([SIGHUP, SIGINT, SIGTERM])?, Stop::default());
     let settings = invocation.settings()?;
     let lock = DaemonLock::take(&invocation.state_dir)?;
+    let engine = Engine::new(settings.clone(), Some(&invocation.state_dir))?;
+    forward_signals(signals, engine.inbox(), stop.clone())?;
     let mut daemon = Daemon {
-        socket: StatusSocket::open(&invocation.state_dir, inbox.clone())?,
-        engine: Engine::new(settings.clone()),
+        socket: StatusSocket::open(&invocation.state_dir, engine.inbox())?,
+        history: Recorder::start(&invocation.state_dir, &settings)?,
+        engine,
         invocation,
-        inbox,
         stop,
         systemd: Systemd::new(),
         config_error: None,
@@ -90,21 +98,19 @@ pub fn run(invocation: Invocation) -> Result<()> {
         journal: None,
         _lock: lock,
     };
-    daemon.engine.with_pauses(|pauses| *pauses = Pauses::load(&daemon.invocation.state_dir));
     daemon.apply(settings)?;
     daemon.systemd.ready();
-    let served = daemon.serve(&events);
+    let served = daemon.serve();
     daemon.systemd.stopping();
     served
 }
 
-fn forward_signals(inbox: Inbox, stop: Stop) -> Result<()> {
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+fn forward_signals(mut signals: Signals, inbox: Inbox, stop: Stop) -> Result<()> {
     let forward = move |signal| match signal {
-        SIGHUP => inbox.send(Event::Reload),
+        SIGHUP => inbox.send(Message::Request(Request::Reload)),
         _ => {
             stop.request();
-            inbox.send(Event::Stop);
+            inbox.send(Message::Request(Request::Stop));
         }
     };
     let thread = std::thread::Builder::new().name("signals".into());
@@ -113,21 +119,23 @@ fn forward_signals(inbox: Inbox, stop: Stop) -> Result<()> {
 }
 
 impl Daemon {
-    fn serve(&mut self, events: &Receiver<Event>) -> Result<()> {
-        while let Some(rest) = self.engine.round()? {
-            self.systemd.alive(|| summary(&self.engine.status()));
-            let due = Instant::now() + rest;
-            while let Some(left) = due.checked_duration_since(Instant::now())
-                && let Ok(event) = events.recv_timeout(left)
-            {
-                match event {
-                    Event::Stop => return Ok(()),
-                    Event::Reload => self.reload(),
-                    Event::Describe(reply) => drop(reply.send(self.status())),
-                    Event::PageAges { pid, reply } => drop(reply.send(self.engine.page_ages(pid))),
-                    Event::Pause { targets, length, done } => {
-                        drop(done.send(self.engine.with_pauses(|all| all.set(&targets, length))));
-                    }
+    fn serve(&mut self) -> Result<()> {
+        loop {
+            match self.engine.run()? {
+                Return::Round => {
+                    self.engine.record(&mut self.history);
+                    self.systemd.alive(|| summary(&self.engine.status()))
+                }
+                Return::NoTargets => break,
+                Return::Request(Request::Stop) => return Ok(()),
+                Return::Request(Request::Reload) => self.reload(),
+                Return::Request(Request::Describe(reply)) => drop(reply.send(self.status())),
+                Return::Request(Request::Claims(reply)) => drop(reply.send(self.engine.claims())),
+                Return::Request(Request::PageAges { pid, reply }) => {
+                    drop(reply.send(self.engine.page_ages(pid)))
+                }
+                Return::Request(Request::Pause { targets, length, done }) => {
+                    drop(done.send(self.engine.pause(&targets, length)))
                 }
             }
         }
@@ -165,7 +173,8 @@ impl Daemon {
         if std::mem::replace(&mut self.packing, packing) != packing {
             self.engine.set_packing(packer);
         }
-        self.engine.adopt(settings);
+        self.history.adopt(&settings);
+        self.engine.adopt(settings, self.journal.clone());
         Ok(())
     }
 
@@ -174,7 +183,7 @@ impl Daemon {
         if self.metrics.as_ref().map(|metrics| metrics.asked) != settings.listen {
             // Closed first, since the new address may overlap the old.
             self.metrics = None;
-            let listen = |address: SocketAddr| Metrics::listen(address, self.inbox.clone());
+            let listen = |address: SocketAddr| Metrics::listen(address, self.engine.inbox());
             self.metrics = settings.listen.map(listen).transpose()?;
         }
         Ok(())

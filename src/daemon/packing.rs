@@ -7,38 +7,38 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::cpu::pack::{Homes, Packer, Style, TICK, Verdict};
+use crate::cpu::pack::{Assignment, MemoryNodes, Packer, Style, TICK};
 use crate::linux::journal::Journal;
 use crate::linux::numa::{self, Placement};
 use crate::linux::root::Root;
 use crate::linux::signals::Stop;
-use crate::target::{Target, TargetId};
+use crate::targets::{Target, TargetId};
 use crate::units::Bytes;
 
 const PUBLISH_EVERY: Duration = Duration::from_millis(500);
 const LOCATE_EVERY: Duration = Duration::from_secs(30);
 /// A walk of a large guest's page tables is followed by a rest this many times as long.
-const REST_PER_WALK: u32 = 200;
+const PAUSE_PER_WALK: u32 = 200;
 /// A node that holds less than this, against the one that holds most, gets none of the target.
-const LEAST_HOME: f64 = 0.1;
+const LEAST_NODE_SHARE: f64 = 0.1;
 
 #[derive(Default)]
-struct Board {
+struct SharedState {
     targets: Arc<Vec<Target>>,
     /// Found, and not yet passed to the packer.
-    homes: Vec<(TargetId, Homes)>,
-    verdicts: HashMap<TargetId, Verdict>,
+    memory_nodes: Vec<(TargetId, MemoryNodes)>,
+    assignments: HashMap<TargetId, Assignment>,
 }
 
 #[derive(Clone, Default)]
 struct Shared {
-    board: Arc<Mutex<Board>>,
+    state: Arc<Mutex<SharedState>>,
     ended: Stop,
 }
 
 impl Shared {
-    fn board(&self) -> MutexGuard<'_, Board> {
-        self.board.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, SharedState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -65,12 +65,12 @@ impl Packing {
 
     /// A target that is left out gets its CPUs back.
     pub fn set_targets(&self, targets: Vec<Target>) {
-        self.shared.board().targets = Arc::new(targets);
+        self.shared.state().targets = Arc::new(targets);
     }
 
     /// The CPUs that the target was last given, and why.
-    pub fn verdict(&self, id: &TargetId) -> Option<Verdict> {
-        self.shared.board().verdicts.get(id).cloned()
+    pub fn assignment(&self, id: &TargetId) -> Option<Assignment> {
+        self.shared.state().assignments.get(id).cloned()
     }
 }
 
@@ -87,19 +87,21 @@ fn pack(mut packer: Packer, shared: &Shared, stop: &Stop) {
     let mut published = Duration::ZERO;
     loop {
         let now = start.elapsed();
-        let (targets, homes) = {
-            let mut board = shared.board();
-            (Arc::clone(&board.targets), std::mem::take(&mut board.homes))
+        let (targets, memory_nodes) = {
+            let mut state = shared.state();
+            (Arc::clone(&state.targets), std::mem::take(&mut state.memory_nodes))
         };
         if !Arc::ptr_eq(&listed, &targets) {
             packer.set_targets(&targets);
             listed = targets;
         }
-        homes.into_iter().for_each(|(id, homes)| packer.set_homes(&id, homes));
+        memory_nodes
+            .into_iter()
+            .for_each(|(id, memory_nodes)| packer.set_memory_nodes(&id, memory_nodes));
         packer.tick(now);
         if now >= published + PUBLISH_EVERY {
-            let verdicts = packer.verdicts();
-            (shared.board().verdicts, published) = (verdicts, now);
+            let assignments = packer.assignments();
+            (shared.state().assignments, published) = (assignments, now);
         }
         // With very many threads to read, ticks come later, so that this one still rests.
         let spent = start.elapsed() - now;
@@ -115,22 +117,23 @@ fn pack(mut packer: Packer, shared: &Shared, stop: &Stop) {
 fn locate(shared: &Shared) {
     let mut due: HashMap<TargetId, Instant> = HashMap::new();
     while shared.ended.sleep(PUBLISH_EVERY).is_ok() {
-        let targets = Arc::clone(&shared.board().targets);
+        let targets = Arc::clone(&shared.state().targets);
         let several_nodes = numa::memory_nodes(&Root::host()).len() > 1;
         let next = |target: &Target| {
             let (id, start) = (target.id(), Instant::now());
             if let Some(&later) = due.get(&id).filter(|due| **due > start) {
                 return (id, later);
             }
-            let homes = if several_nodes { homes(target) } else { Homes::new() };
-            shared.board().homes.push((id.clone(), homes));
-            (id, start + LOCATE_EVERY.max(start.elapsed() * REST_PER_WALK))
+            let memory_nodes =
+                if several_nodes { memory_nodes(target) } else { MemoryNodes::new() };
+            shared.state().memory_nodes.push((id.clone(), memory_nodes));
+            (id, start + LOCATE_EVERY.max(start.elapsed() * PAUSE_PER_WALK))
         };
         due = targets.iter().map(next).collect();
     }
 }
 
-fn homes(target: &Target) -> Homes {
+fn memory_nodes(target: &Target) -> MemoryNodes {
     let mut resident: BTreeMap<u32, Bytes> = BTreeMap::new();
     let processes = target.processes().unwrap_or_default();
     for placement in processes.iter().filter_map(|process| Placement::of(process).ok()) {
@@ -140,5 +143,5 @@ fn homes(target: &Target) -> Homes {
     }
     let most = resident.values().copied().max().unwrap_or_default();
     let shares = resident.into_iter().map(|(node, bytes)| (node, bytes.share_of(most)));
-    shares.filter(|(_, share)| *share >= LEAST_HOME).collect()
+    shares.filter(|(_, share)| *share >= LEAST_NODE_SHARE).collect()
 }

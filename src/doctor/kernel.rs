@@ -28,7 +28,7 @@ fn privilege() -> Check {
 }
 
 fn paging(root: &Root) -> Check {
-    let release = root.read("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let release = root.kernel_release();
     let own = Process::open(Pid::own());
     // Nothing is mapped at the lowest page, so this only shows whether the call exists.
     let lowest = 0..page_size().0;
@@ -144,7 +144,8 @@ fn zfs_cache(root: &Root) -> Option<Check> {
 }
 
 fn ksm(root: &Root) -> Option<Check> {
-    let shared = crate::units::Pages(root.value("/sys/kernel/mm/ksm/pages_sharing")?).bytes();
-    let detail = format!("saves {shared}; merged pages cannot be sampled, so they count as hot");
+    let shared = crate::linux::ksm::saved(root);
+    let detail =
+        format!("saves {shared}; merged pages stay, and their VMs are reclaimed by address");
     (shared.0 > 0).then(|| Check::new(Ok, "ksm", detail))
 }

@@ -3,8 +3,9 @@
 use super::Check;
 use super::Status::{Ok, Warning};
 use crate::linux::root::Root;
-use crate::memory::track::mglru::Subject;
+use crate::memory::track::idle;
 use crate::memory::track::mglru::support::{self, Unusable};
+use crate::memory::track::self_test::Subject;
 
 pub fn checks(root: &Root) -> Vec<Check> {
     if let Err(unusable) = support::check_interface(root) {
@@ -20,12 +21,15 @@ pub fn checks(root: &Root) -> Vec<Check> {
     }
 }
 
-/// Only a warning, since `sample` does the same job on any kernel with swap.
+/// No loss where `idle` works, and only a warning elsewhere, since `sample` works with any swap.
 fn refused(name: &str, unusable: &Unusable) -> Check {
     let text = unusable.to_string();
     let mut lines = text.lines();
     let cause = lines.next().unwrap_or_default();
-    Check::new(Warning, name, format!("{cause}, so guests are sampled")).fix(lines)
+    match idle::support::check_for_guests() {
+        Result::Ok(_) => Check::new(Ok, name, format!("{cause}, so guests get the idle tracker")),
+        Err(_) => Check::new(Warning, name, format!("{cause}, so guests are sampled")).fix(lines),
+    }
 }
 
 fn lock(root: &Root) -> Check {

@@ -1,13 +1,19 @@
 //! What this host can do and, for each thing that it can't, why and the fix. It changes nothing.
 
+mod balloon;
 mod kernel;
 mod mglru;
 mod swap;
+mod trackers;
 mod vms;
+
+use std::path::Path;
 
 use serde::Serialize;
 
+use crate::linux::journal;
 use crate::linux::root::Root;
+use crate::targets::Spec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -33,12 +39,38 @@ impl Check {
         Self { name: name.into(), status, detail: detail.into(), fix: Vec::new() }
     }
 
+    /// `message` is a cause, then lines that say what to do.
+    pub fn refusal(status: Status, name: &str, message: &str) -> Self {
+        let mut lines = message.lines();
+        Self::new(status, name, lines.next().unwrap_or_default()).fix(lines)
+    }
+
     pub fn fix<S: Into<String>>(self, lines: impl IntoIterator<Item = S>) -> Self {
         Self { fix: lines.into_iter().map(Into::into).collect(), ..self }
     }
 }
 
-pub fn examine() -> Vec<Check> {
+pub fn examine(specs: Vec<Spec>, state_dir: &Path) -> Vec<Check> {
     let root = Root::host();
-    [kernel::checks(&root), mglru::checks(&root), swap::checks(&root), vms::checks()].concat()
+    [
+        kernel::checks(&root),
+        mglru::checks(&root),
+        trackers::checks(),
+        swap::checks(&root),
+        vms::checks(specs),
+        undo(state_dir),
+    ]
+    .concat()
+}
+
+fn undo(state_dir: &Path) -> Vec<Check> {
+    let check = |change| {
+        Check::new(
+            Status::Warning,
+            "undo",
+            format!("an overbook that was killed has left the {change}"),
+        )
+        .fix([format!("overbook undo --state-dir {}", state_dir.display())])
+    };
+    journal::left_behind(state_dir).iter().map(check).collect()
 }

@@ -1,33 +1,39 @@
 //! Checks of swap: that there is some, that it is safe, and that it keeps guests' secrets.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::Check;
 use super::Status::{Ok, Problem, Warning};
-use crate::linux::cgroup::unescape;
-use crate::linux::meminfo::MemInfo;
+use crate::linux::block::{is_encrypted, is_on_zvol, mount_holding};
 use crate::linux::root::Root;
-use crate::linux::swap::{SwapArea, areas};
-use crate::memory::obstacle::SWAP_RESERVE;
+use crate::linux::swap::SwapArea;
+use crate::memory::obstacle::Obstacle;
+use crate::memory::swap::{DEADLOCK_RISK, SWAP_RESERVE, Swap, show};
 use crate::text::printable;
 use crate::units::Bytes;
 
 pub fn checks(root: &Root) -> Vec<Check> {
-    let memory = MemInfo::read(root).unwrap_or_default();
-    let (used, total) = (memory.swap_used(), memory.swap_total);
-    let amount = match () {
-        _ if total == Bytes::ZERO => {
-            Check::new(Problem, "swap", "none, so cold memory has nowhere to go")
-                .fix(how_to_add(root, memory.total))
+    let swap = Swap::read(root).unwrap_or_default();
+    let (used, total) = (swap.memory.swap_used(), swap.memory.swap_total);
+    let problem = |detail| Check::new(Problem, "swap", detail);
+    let amount = match swap.room(SWAP_RESERVE) {
+        Err(Obstacle::NoSwap) => problem("none, so cold memory has nowhere to go".into())
+            .fix(how_to_add(root, swap.memory.total)),
+        Err(Obstacle::SwapFull { .. }) => {
+            problem(format!("{used} of {total} is in use, and the rest is the host's reserve"))
+                .fix(how_to_add(root, swap.memory.total))
         }
-        _ if memory.swap_free <= total.scale(SWAP_RESERVE) => {
-            let detail = format!("{used} of {total} is in use, and the rest is the host's reserve");
-            Check::new(Problem, "swap", detail).fix(how_to_add(root, memory.total))
+        Err(other) => Check::refusal(Problem, "swap", &other.to_string()),
+        Result::Ok(room) => {
+            let next = swap.next_area().map(|area| format!(", next in {}", show(area)));
+            Check::new(
+                Ok,
+                "swap",
+                format!("{used} of {total} in use; room for {room}{}", next.unwrap_or_default()),
+            )
         }
-        _ => Check::new(Ok, "swap", format!("{used} of {total} in use")),
     };
-    [amount].into_iter().chain(areas(root).iter().map(|area| safety(root, area))).collect()
+    [amount].into_iter().chain(swap.areas.iter().map(|area| safety(root, area))).collect()
 }
 
 fn how_to_add(root: &Root, ram: Bytes) -> Vec<String> {
@@ -58,23 +64,28 @@ fn how_to_add(root: &Root, ram: Bytes) -> Vec<String> {
 }
 
 fn safety(root: &Root, area: &SwapArea) -> Check {
-    let path = printable(area.path.as_os_str().as_encoded_bytes());
-    let check = |status, detail: &str| Check::new(status, "swap area", format!("{path} {detail}"));
-    let device = match area.is_file {
-        true => mount_holding(root, &area.path).map(|mount| mount.source),
-        false => Some(area.path.clone()),
+    let (path, zram) = (show(area), area.zram.as_ref());
+    let limit =
+        zram.and_then(|it| it.limit).map(|limit| format!(", within a mem_limit of {limit}"));
+    let compressed = format!("{path} is compressed memory{}", limit.unwrap_or_default());
+    let Some(disk) = area.disk(root) else {
+        return Check::new(
+            Ok,
+            "swap area",
+            format!("{compressed}: only what compression saves is freed"),
+        );
     };
-    let device = device.and_then(|device| fs::canonicalize(root.path(device)).ok());
-    let name = device.as_deref().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
+    let subject = zram.and_then(|it| it.backing.as_ref()).map_or(path.clone(), |backing| {
+        format!(
+            "{compressed}, and writes back to {}, which",
+            printable(backing.as_os_str().as_encoded_bytes())
+        )
+    });
+    let check =
+        |status, detail: &str| Check::new(status, "swap area", format!("{subject} {detail}"));
     match () {
-        _ if area.zram_name().is_some() => {
-            check(Ok, "is compressed memory: only what compression saves is freed")
-        }
-        _ if rests_on(root, &name, &|device| device.starts_with("zd")) => {
-            check(Problem, "is on a ZFS volume, which can deadlock the host when it is short of memory")
-                .fix([format!("Add swap on a plain partition or zram, then: swapoff {path}")])
-        }
-        _ if rests_on(root, &name, &|device| is_dm_crypt(root, device)) => check(Ok, "is encrypted"),
+        _ if is_on_zvol(root, &disk) => check(Problem, DEADLOCK_RISK).fix([format!("Add swap on a plain partition or zram, then: swapoff {path}")]),
+        _ if is_encrypted(root, &disk) => check(Ok, "is encrypted"),
         _ => check(Warning, "is not encrypted: guest memory, keys included, will be readable on that disk")
             .fix([
                 "Put swap on an encrypted volume. For a new key at each boot, in /etc/crypttab:",
@@ -84,42 +95,10 @@ fn safety(root: &Root, area: &SwapArea) -> Check {
     }
 }
 
-fn is_dm_crypt(root: &Root, device: &str) -> bool {
-    let uuid = root.read(format!("/sys/class/block/{device}/dm/uuid")).unwrap_or_default();
-    // cryptsetup sets up dm-verity and dm-integrity too, and neither encrypts.
-    uuid.starts_with("CRYPT-") && !uuid.contains("VERITY") && !uuid.contains("INTEGRITY")
-}
-
-/// Whether `device` passes `test`, or every device under it does, as with LVM on LUKS.
-fn rests_on(root: &Root, device: &str, test: &dyn Fn(&str) -> bool) -> bool {
-    let under = fs::read_dir(root.path(format!("/sys/class/block/{device}/slaves")));
-    let under: Vec<_> =
-        under.into_iter().flatten().flatten().map(|entry| entry.file_name()).collect();
-    test(device)
-        || !under.is_empty()
-            && under.iter().all(|name| rests_on(root, &name.to_string_lossy(), test))
-}
-
-struct Mount {
-    source: PathBuf,
-    point: PathBuf,
-    kind: String,
-}
-
-fn mount_holding(root: &Root, path: &Path) -> Option<Mount> {
-    let parse = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
-        [source, point, kind, ..] => {
-            Some(Mount { source: unescape(source), point: unescape(point), kind: kind.into() })
-        }
-        _ => None,
-    };
-    let mounts = root.read("/proc/mounts").ok()?;
-    let holding = mounts.lines().filter_map(parse).filter(|mount| path.starts_with(&mount.point));
-    holding.max_by_key(|mount| mount.point.components().count())
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
     use crate::doctor::Status;
 
@@ -153,6 +132,29 @@ mod tests {
             examine("rpool / zfs rw", "/dev/zd0 partition 1048576 0 -2", &[("dev/zd0", "")]);
         assert_eq!(checks[1].status, Status::Problem);
         assert!(checks[1].detail.contains("deadlock"));
+    }
+
+    const ZRAM: &str = "/dev/zram0 partition 1048576 0 100\n/dev/sda2 partition 1048576 0 -2";
+
+    #[test]
+    fn the_disk_behind_zram_is_judged_as_a_swap_area() {
+        let status =
+            |backing| examine("", ZRAM, &[("sys/block/zram0/backing_dev", backing)])[1].status;
+        assert_eq!(
+            ["none", "/dev/sdb", "/dev/zd16"].map(status),
+            [Status::Ok, Status::Warning, Status::Problem]
+        );
+    }
+
+    #[test]
+    fn the_room_ends_a_tenth_short_of_zrams_limit_whatever_is_behind_it() {
+        let checks = |occupied: u64| {
+            let stats = format!("0 0 {} {} 0", occupied << 20, 100 << 20);
+            examine("", ZRAM, &[("sys/block/zram0/mm_stat", &stats)])
+        };
+        assert!(checks(50)[0].detail.ends_with("room for 40 MiB, next in /dev/zram0"));
+        assert!(checks(50)[1].detail.contains("mem_limit of 100 MiB"));
+        assert_eq!(checks(89)[0].status, Status::Problem);
     }
 
     #[test]

@@ -1,16 +1,29 @@
 //! Checks of each VM: which tracker it would get, or what stands in the way.
 
-use super::Check;
-use super::Status::{Ok, Warning};
-use crate::memory::obstacle::{self, SWAP_RESERVE};
-use crate::memory::policy::Limits;
-use crate::memory::track::{self, Plan};
-use crate::target::{Finder, Selection, Target};
+use super::Status::{Ok, Problem, Warning};
+use super::{Check, balloon};
+use crate::memory::backend::Backend;
+use crate::memory::model::Plan;
+use crate::memory::obstacle;
+use crate::memory::swap::{SWAP_RESERVE, swap_room};
+use crate::targets::{Finder, Selection, Spec, Target};
 
-pub fn checks() -> Vec<Check> {
-    let found = Finder::new(Selection::default()).find().unwrap_or_default();
-    let passed_over = found.passed_over.iter().map(|vm| refusal(vm, &vm.why_passed_over()));
-    let checks: Vec<Check> = found.targets.iter().map(check).chain(passed_over).collect();
+pub fn checks(specs: Vec<Spec>) -> Vec<Check> {
+    let found = Finder::new(Selection { specs, firecracker: false }).find().unwrap_or_default();
+    let mut checks: Vec<Check> = found
+        .targets
+        .iter()
+        .flat_map(|vm| [Some(check(vm)), balloon::check(vm)])
+        .flatten()
+        .collect();
+    for vm in &found.passed_over {
+        checks.extend([refusal(vm, &vm.why_passed_over())].into_iter().chain(balloon::check(vm)));
+    }
+    let missing = found
+        .missing
+        .iter()
+        .map(|(spec, error)| Check::refusal(Problem, &spec.to_string(), &format!("{error:#}")));
+    checks.extend(missing);
     if checks.is_empty() { vec![Check::new(Ok, "vms", "none is running")] } else { checks }
 }
 
@@ -19,27 +32,17 @@ fn check(vm: &Target) -> Check {
         return refusal(vm, &format!("{error:#}"));
     }
     // The host's lack of swap has a line of its own.
-    if obstacle::swap_room(None, SWAP_RESERVE).is_err() {
+    if swap_room(None, SWAP_RESERVE).is_err() {
         return Check::new(Warning, &vm.to_string(), "can be reclaimed once there is room in swap");
     }
-    let plan = Plan {
-        window: Limits::default().cold_after,
-        evicts: true,
-        continuous: true,
-        tracker: None,
-    };
-    let reclaimable = |tracker: Box<dyn track::Tracker>| {
-        Check::new(
-            Ok,
-            &vm.to_string(),
-            format!("can be reclaimed, with the {} tracker", tracker.kind()),
-        )
-    };
-    track::choose(vm, plan).map_or_else(|error| refusal(vm, &format!("{error:#}")), reclaimable)
+    match Backend::choose(vm, Plan { tracker: None, evicts: true, is_continuous: true }, None) {
+        Result::Ok(Backend { kind, .. }) => {
+            Check::new(Ok, &vm.to_string(), format!("can be reclaimed, with the {kind} tracker"))
+        }
+        Err(error) => refusal(vm, &format!("{error:#}")),
+    }
 }
 
-/// `message` is a cause, then lines that say what to do.
 fn refusal(vm: &Target, message: &str) -> Check {
-    let mut lines = message.lines();
-    Check::new(Warning, &vm.to_string(), lines.next().unwrap_or_default()).fix(lines)
+    Check::refusal(Warning, &vm.to_string(), message)
 }

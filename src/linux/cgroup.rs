@@ -92,6 +92,11 @@ impl Hierarchy {
     }
 }
 
+/// Whether a cgroup's path is below the kubelet's, with either of its drivers.
+pub fn is_in_a_pod(path: &str) -> bool {
+    path.split('/').any(|name| name == "kubepods" || name.ends_with("kubepods.slice"))
+}
+
 /// Undoes the `\040` escapes of `mountinfo` and `/proc/swaps`.
 pub fn unescape(field: &str) -> PathBuf {
     let mut pieces = field.split('\\');

@@ -1,11 +1,18 @@
-//! Child processes that never outlive this one.
+//! Child processes.
 
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
+use std::process::{Child, Command, ExitStatus};
 
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal,
+};
+use signal_hook::consts::{SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+use super::signals::hang_up;
 
 /// A child that is killed and reaped on drop, and by the kernel if this process is killed.
 #[derive(Debug)]
@@ -45,6 +52,24 @@ impl Drop for OwnedChild {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
+}
+
+/// Runs `command` to its end. If this process is killed, the command goes on.
+pub fn run_passing_signals(command: &mut Command) -> io::Result<ExitStatus> {
+    let wanted = [SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().chain(hang_up());
+    let mut signals = SignalsInfo::<WithRawSiginfo>::new(wanted)?;
+    let mut child = command.spawn()?;
+    for info in signals.forever() {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        // What is typed at a terminal has reached the child already.
+        let is_typed = info.si_code == libc::SI_KERNEL && matches!(info.si_signo, SIGINT | SIGQUIT);
+        let signal =
+            Signal::from_named_raw(info.si_signo).filter(|_| info.si_signo != SIGCHLD && !is_typed);
+        signal.map(|signal| kill_process(Pid::from_child(&child), signal)).transpose()?;
+    }
+    child.wait()
 }
 
 /// This program again. The link keeps working after an upgrade replaces the file.

@@ -9,6 +9,7 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::cpus::Cpu;
+use super::process::Pid;
 use super::root::{self, Root, naming};
 
 /// Clock ticks. Time in guests is already inside `user` and `nice`.
@@ -81,6 +82,11 @@ fn row(line: &str) -> Option<(&str, Ticks)> {
     Some((cpu, ticks))
 }
 
+/// Clock ticks, as `/proc` counts them.
+pub fn from_ticks(ticks: u64) -> Duration {
+    Duration::from_millis(ticks.saturating_mul(1000) / rustix::param::clock_ticks_per_second())
+}
+
 /// Time since boot, more finely than `/proc/uptime` gives it.
 pub fn uptime() -> Duration {
     clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
@@ -95,6 +101,16 @@ pub fn recorded_uptime(root: &Root) -> Option<Duration> {
 /// The CPU time that the calling thread has used.
 pub fn this_thread() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// The CPU time that all of a process's threads have used. Many times cheaper than any file.
+pub fn of_process(pid: Pid) -> Option<Duration> {
+    // What `clock_getcpuclockid` gives, without its system call.
+    const CPUCLOCK_SCHED: libc::clockid_t = 2;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the kernel writes one `timespec`, to a live one.
+    let result = unsafe { libc::clock_gettime(!pid.0 << 3 | CPUCLOCK_SCHED, &raw mut time) };
+    (result == 0).then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
 /// The threads on the whole host that are running or waiting to run, at this moment.

@@ -1,15 +1,12 @@
-//! A cgroup's `cpuset.cpus`, on v1 and v2, and the journal's record of narrowing it.
+//! A cgroup's `cpuset.cpus`, on v1 and v2.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
-
-use serde::{Deserialize, Serialize};
 
 use super::cgroup::{self, Hierarchy};
 use super::cpus::CpuSet;
 use super::process::Pid;
-use super::{affinity, root};
+use super::root::{self, Root};
 
 const CPUS: &str = "cpuset.cpus";
 
@@ -18,6 +15,21 @@ pub fn cpus_of(tid: Pid) -> Option<CpuSet> {
     let own = Hierarchy::with("cpuset")?.cgroup_of_thread(tid)?;
     // On v2 a cgroup has the files only if its parent passes the controller down.
     own.lineage().find_map(|cgroup| effective(cgroup.dir()).ok())
+}
+
+/// Whether the thread is a vCPU that libvirt has pinned. It writes the pin to the vCPU's own cgroup
+/// as well as to its mask, so the mask is no narrower than the cpuset.
+pub fn pins_vcpu(tid: Pid) -> bool {
+    let is_for_a_vcpu = |dir: &Path| {
+        let number = dir.file_name().and_then(|name| name.to_str()?.strip_prefix("vcpu"));
+        number.is_some_and(|number| number.parse::<u32>().is_ok())
+    };
+    let own = Hierarchy::with("cpuset").and_then(|tree| tree.cgroup_of_thread(tid));
+    own.is_some_and(|own| {
+        let dir = own.dir();
+        is_for_a_vcpu(dir)
+            && effective(dir).is_ok_and(|cpus| ceiling(dir).is_ok_and(|all| cpus != all))
+    })
 }
 
 /// What was written. On v2, empty means the same as the parent.
@@ -38,12 +50,12 @@ fn read(path: &Path) -> io::Result<CpuSet> {
     root::read(path)?.parse().map_err(|error| root::naming(path, io::Error::other(error)))
 }
 
-fn write(dir: &Path, cpus: &CpuSet) -> io::Result<()> {
+pub(super) fn write(dir: &Path, cpus: &CpuSet) -> io::Result<()> {
     // The newline makes an empty set a write that the kernel sees.
     root::write_once(&dir.join(CPUS), &format!("{cpus}\n"))
 }
 
-fn is_v1(dir: &Path) -> bool {
+pub(super) fn is_v1(dir: &Path) -> bool {
     dir.join("tasks").is_file()
 }
 
@@ -63,9 +75,7 @@ pub fn can_narrow(dir: &Path) -> bool {
 /// Before Linux 7.0, a cpuset that has tasks refuses an empty `cpuset.cpus` even on v2, so one that
 /// inherited its CPUs could never be made to again.
 fn can_be_emptied() -> bool {
-    let uname = rustix::system::uname();
-    let major = uname.release().to_str().ok().and_then(|release| release.split('.').next());
-    major.and_then(|major| major.parse::<u32>().ok()).is_some_and(|major| major >= 7)
+    Root::host().kernel_version() >= (7, 0)
 }
 
 /// Moves the cgroup from one set to another, and on v1 the children that have the same.
@@ -86,50 +96,4 @@ pub fn change(dir: &Path, from: &CpuSet, to: &CpuSet) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-/// A cgroup that was given fewer CPUs. Part of the journal's format.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Narrowed {
-    pub dir: PathBuf,
-    pub original: CpuSet,
-    /// Any other value was written by someone else, and is left alone.
-    pub masks: BTreeSet<CpuSet>,
-}
-
-impl Narrowed {
-    pub fn undo(&self) -> io::Result<()> {
-        let pins = pinned_threads(&self.dir);
-        let dirs =
-            if is_v1(&self.dir) { cgroup::subtree(&self.dir) } else { vec![self.dir.clone()] };
-        for dir in dirs {
-            match self.put_back(&dir) {
-                Err(_) if !dir.exists() => {}
-                put_back => put_back?,
-            }
-        }
-        // Before 6.2, a write to `cpuset.cpus` wipes the masks of the threads inside.
-        for (tid, pin) in pins {
-            if affinity::get(tid).ok() == cpus_of(tid) {
-                let _ = affinity::set(tid, &pin);
-            }
-        }
-        Ok(())
-    }
-
-    fn put_back(&self, dir: &Path) -> io::Result<()> {
-        let (current, ceiling) = (configured(dir)?, ceiling(dir)?);
-        // v1 strikes a CPU from every cpuset when it goes offline, and refuses it from then on.
-        let kept = |cpus: &CpuSet| if is_v1(dir) { cpus & &ceiling } else { cpus.clone() };
-        let ours = self.masks.iter().any(|given| current == kept(given));
-        if ours { write(dir, &kept(&self.original)) } else { Ok(()) }
-    }
-}
-
-fn pinned_threads(dir: &Path) -> Vec<(Pid, CpuSet)> {
-    let pin = |tid| {
-        let mask = affinity::get(tid).ok()?;
-        (mask != cpus_of(tid)?).then_some((tid, mask))
-    };
-    super::family::cgroup_threads(dir).into_iter().filter_map(pin).collect()
 }

@@ -97,13 +97,20 @@ pub struct Narrowed {
     pub threads: BTreeSet<(Pid, u64)>,
     /// A thread of the family that started at this tick or later may have inherited a mask.
     pub since: u64,
+    /// Those of them that are known to be someone else's. A tick is too coarse to tell them by.
+    #[serde(default)]
+    pub others: BTreeSet<(Pid, u64)>,
     /// A thread that has any other mask was pinned by someone else, and is left alone.
     pub masks: BTreeSet<CpuSet>,
 }
 
 impl Narrowed {
     pub fn covers(&self, tid: Pid, started: u64) -> bool {
-        started >= self.since || self.threads.contains(&(tid, started))
+        self.may_have_inherited(tid, started) || self.threads.contains(&(tid, started))
+    }
+
+    fn may_have_inherited(&self, tid: Pid, started: u64) -> bool {
+        started >= self.since && !self.others.contains(&(tid, started))
     }
 
     pub fn undo(&self) -> io::Result<()> {
@@ -119,7 +126,8 @@ impl Narrowed {
 
     fn put_back(&self, tid: Pid, in_family: bool) -> io::Result<bool> {
         let started = Stat::of_thread(tid)?.started;
-        if !(self.threads.contains(&(tid, started)) || in_family && started >= self.since) {
+        let may_have_inherited = in_family && self.may_have_inherited(tid, started);
+        if !(self.threads.contains(&(tid, started)) || may_have_inherited) {
             return Ok(false);
         }
         let (current, unpinned) = (get(tid)?, unpinned(tid)?);

@@ -77,6 +77,12 @@ impl Mapping {
         Ok(unsafe { madvise(self.start, self.len, advice) }?)
     }
 
+    /// Lets KSM merge the first `size` of it.
+    pub fn allow_merging(&self, size: Bytes) -> io::Result<()> {
+        // SAFETY: the range lies in this mapping, and merging leaves its contents alone.
+        Ok(unsafe { madvise(self.start, self.len.min(size.0 as usize), Advice::LinuxMergeable) }?)
+    }
+
     pub fn lock(&self) -> io::Result<()> {
         // SAFETY: the range is this mapping.
         Ok(unsafe { mlock(self.start, self.len) }?)

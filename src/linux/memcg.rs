@@ -1,6 +1,8 @@
 //! The memory controller's files, under one set of names for v1 and v2.
 
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -19,12 +21,25 @@ pub struct Memcg(Cgroup);
 pub struct MemoryStat {
     /// Mapped anonymous memory, and shared memory.
     pub anon: Bytes,
+    /// The shared memory in that, mapped or not.
+    pub shmem: Bytes,
+    /// Page cache and shared memory that some process maps.
+    pub mapped_file: Bytes,
     /// All that swap could take: `anon`, and what waits unmapped in the swap cache.
     pub swappable: Bytes,
     /// Page cache other than shared memory.
     pub file: Bytes,
+    /// What is being written, to swap or to a file.
+    pub writeback: Bytes,
     pub major_faults: u64,
     pub anon_refaults: u64,
+}
+
+impl MemoryStat {
+    /// What waits unmapped in the swap cache.
+    pub fn swap_cache(&self) -> Bytes {
+        self.swappable - self.anon
+    }
 }
 
 /// A limit above some cgroup, and what is left under it.
@@ -33,6 +48,8 @@ pub struct Headroom {
     pub cgroup: Cgroup,
     pub limit: Bytes,
     pub free: Bytes,
+    /// What waits unmapped in the swap cache, beside that.
+    pub swap_cache: Bytes,
 }
 
 impl Memcg {
@@ -59,9 +76,7 @@ impl Memcg {
     }
 
     fn size(&self, file: &str) -> io::Result<Bytes> {
-        // v1 spells "no limit" as the largest signed multiple of the page size.
-        let size = self.0.read(file)?.parse().ok().filter(|size| *size < 1 << 62);
-        Ok(size.map_or(Bytes::MAX, Bytes))
+        self.0.read(file).map(|text| parse_size(&text))
     }
 
     pub fn charge(&self) -> io::Result<Bytes> {
@@ -84,8 +99,11 @@ impl Memcg {
         let shmem = Bytes(get("shmem"));
         Ok(MemoryStat {
             anon: Bytes(get(self.by_version("rss", "anon"))) + shmem,
+            shmem,
+            mapped_file: Bytes(get(self.by_version("mapped_file", "file_mapped"))),
             swappable: Bytes(get("active_anon")) + Bytes(get("inactive_anon")),
             file: Bytes(get(self.by_version("cache", "file"))) - shmem,
+            writeback: Bytes(get(self.by_version("writeback", "file_writeback"))),
             major_faults: get("pgmajfault"),
             anon_refaults: get("workingset_refault_anon"),
         })
@@ -112,21 +130,30 @@ impl Memcg {
         self.0.subtree().into_iter().map(of).max().unwrap_or_default()
     }
 
-    /// This cgroup's own limit on memory, if it has one.
-    pub fn limit(&self) -> Option<Bytes> {
-        let files: &[&str] = match self.0.version() {
+    fn limit_names(&self) -> &'static [&'static str] {
+        match self.0.version() {
             Version::V1 => &["memory.limit_in_bytes"],
             Version::V2 => &["memory.max", "memory.high"],
-        };
-        let limits = files.iter().filter_map(|file| self.size(file).ok());
+        }
+    }
+
+    pub fn limit_files(&self) -> LimitFiles {
+        let open = |name| File::open(self.0.dir().join(name)).ok();
+        LimitFiles(self.limit_names().iter().filter_map(open).collect())
+    }
+
+    /// This cgroup's own limit on memory, if it has one.
+    pub fn limit(&self) -> Option<Bytes> {
+        let limits = self.limit_names().iter().filter_map(|file| self.size(file).ok());
         limits.min().filter(|limit| *limit != Bytes::MAX)
     }
 
     /// What is left under that limit. Page cache counts as free, as in `MemAvailable`.
     pub fn headroom(&self) -> Option<Headroom> {
         let limit = self.limit()?;
-        let used = self.charge().ok()? - self.stat().ok()?.file;
-        Some(Headroom { cgroup: self.0.clone(), limit, free: limit - used })
+        let stat = self.stat().ok()?;
+        let (used, swap_cache) = (self.charge().ok()? - stat.file, stat.swap_cache());
+        Some(Headroom { cgroup: self.0.clone(), limit, free: limit - used, swap_cache })
     }
 
     /// The tightest `memory.swap.max` at or above this cgroup, and the swap left under it.
@@ -134,7 +161,7 @@ impl Memcg {
         let headroom = |memcg: Self| {
             let limit = memcg.size("memory.swap.max").ok().filter(|max| *max != Bytes::MAX)?;
             let free = limit - memcg.size("memory.swap.current").ok()?;
-            Some(Headroom { cgroup: memcg.0, limit, free })
+            Some(Headroom { cgroup: memcg.0, limit, free, swap_cache: Bytes::ZERO })
         };
         self.0.lineage().map(Self).filter_map(headroom).min_by_key(|headroom| headroom.free)
     }
@@ -178,6 +205,25 @@ impl Memcg {
             Err(error) if matches!(error.kind(), Interrupted | WouldBlock) => Ok(()),
             written => written,
         }
+    }
+}
+
+fn parse_size(text: &str) -> Bytes {
+    // v1 spells "no limit" as the largest signed multiple of the page size.
+    text.trim_end().parse().ok().filter(|size| *size < 1 << 62).map_or(Bytes::MAX, Bytes)
+}
+
+/// Held open, since finding such a file costs ten times as much as reading it.
+pub struct LimitFiles(Vec<File>);
+
+impl LimitFiles {
+    /// Fails once the cgroup has been removed.
+    pub fn any_is_set(&self) -> io::Result<bool> {
+        self.0.iter().try_fold(false, |any, file| {
+            let mut text = [0; 32];
+            let length = file.read_at(&mut text, 0)?;
+            Ok(any || parse_size(&String::from_utf8_lossy(&text[..length])) != Bytes::MAX)
+        })
     }
 }
 

@@ -13,8 +13,11 @@ pub struct MemInfo {
     pub swap_total: Bytes,
     pub swap_free: Bytes,
     pub swap_cached: Bytes,
-    /// What zswap's compressed copies occupy.
+    /// The part of that which no process maps.
+    pub unmapped: Bytes,
+    /// What zswap's compressed copies occupy, and what they hold.
     pub zswap: Bytes,
+    pub zswapped: Bytes,
 }
 
 impl MemInfo {
@@ -27,13 +30,20 @@ impl MemInfo {
             swap_total: size("SwapTotal"),
             swap_free: size("SwapFree"),
             swap_cached: size("SwapCached"),
+            unmapped: unmapped_anon(size).min(size("SwapCached")),
             zswap: size("Zswap"),
+            zswapped: size("Zswapped"),
         })
     }
 
     pub fn swap_used(&self) -> Bytes {
         self.swap_total - self.swap_free
     }
+}
+
+/// What waits in the swap cache, given the lines of the host's or a node's `meminfo`.
+pub fn unmapped_anon(size: impl Fn(&'static str) -> Bytes) -> Bytes {
+    size("Active(anon)") + size("Inactive(anon)") - size("AnonPages") - size("Shmem")
 }
 
 /// The size of ZFS's ARC above its minimum; `None` without ZFS.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use super::cpus::CpuSet;
+use super::meminfo::unmapped_anon;
 use super::process::Process;
 use super::root::{Root, field};
 use crate::units::Bytes;
@@ -13,6 +14,9 @@ pub struct NodeMemory {
     pub total: Bytes,
     /// Free memory, page cache and reclaimable slab.
     pub available: Bytes,
+    /// Neither that nor in use by a process. ZFS's cache is part of it.
+    pub unexplained: Bytes,
+    pub swap_cache: Bytes,
 }
 
 /// The nodes that have memory; none on a kernel without NUMA.
@@ -24,12 +28,14 @@ pub fn node_memory(root: &Root, node: u32) -> io::Result<NodeMemory> {
     let text = root.read(format!("/sys/devices/system/node/node{node}/meminfo"))?;
     let size = |key| Bytes::kib(field(&text, &format!("Node {node} {key}")).unwrap_or(0));
     let available = ["MemFree", "Active(file)", "Inactive(file)", "SReclaimable"];
-    Ok(NodeMemory { total: size("MemTotal"), available: available.into_iter().map(size).sum() })
+    let (total, available) = (size("MemTotal"), available.into_iter().map(size).sum());
+    let unexplained = total - available - size("Active(anon)") - size("Inactive(anon)");
+    Ok(NodeMemory { total, available, unexplained, swap_cache: unmapped_anon(size) })
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
-    /// The nodes that its largest mapping may allocate from, by cpuset and by memory policy.
+    /// The nodes of its largest bound mapping, even if all of that is in swap, or of its cpuset.
     pub allowed: BTreeSet<u32>,
     /// How much of its memory each node holds.
     pub resident: BTreeMap<u32, Bytes>,
@@ -44,7 +50,7 @@ impl Placement {
     fn parse(status: &str, numa_maps: &str) -> Self {
         let cpuset = status.lines().find_map(|line| line.strip_prefix("Mems_allowed_list:"));
         let mut resident: BTreeMap<u32, Bytes> = BTreeMap::new();
-        let mut largest = (Bytes::ZERO, None);
+        let mut largest = None;
         for line in numa_maps.lines() {
             let page = line.rsplit_once("kernelpagesize_kB=").and_then(|(_, kib)| kib.parse().ok());
             let on_node = |word: &str| {
@@ -57,13 +63,44 @@ impl Placement {
                 *resident.entry(node).or_default() += bytes;
                 size += bytes;
             }
-            if size > largest.0 {
-                let policy = line.split(' ').nth(1).filter(|policy| policy.starts_with("bind"));
-                largest = (size, policy.and_then(|policy| policy.split_once(':')));
-            }
+            let policy = line.split(' ').nth(1).filter(|policy| policy.starts_with("bind"));
+            largest = largest.max(policy.and_then(|it| it.split_once(':')).map(|it| (size, it.1)));
         }
-        let allowed = largest.1.map(|(_, nodes)| nodes).or(cpuset).unwrap_or_default();
+        let allowed = largest.map(|(_, nodes)| nodes).or(cpuset).unwrap_or_default();
         Self { allowed: node_list(allowed), resident }
+    }
+}
+
+/// Keeps this thread's allocations on some nodes, until it is dropped. Pages that it reads in for
+/// another process go by its policy and cpuset, not by that process's.
+pub struct Binding(());
+
+impl Binding {
+    pub fn to(nodes: &BTreeSet<u32>) -> io::Result<Self> {
+        const BIND: i32 = 2;
+        let mut mask: Vec<libc::c_ulong> =
+            vec![0; nodes.last().map_or(0, |it| *it as usize) / BITS + 1];
+        nodes.iter().for_each(|&node| mask[node as usize / BITS] |= 1 << (node as usize % BITS));
+        set_policy(BIND, &mask).map(Self)
+    }
+}
+
+impl Drop for Binding {
+    fn drop(&mut self) {
+        const DEFAULT: i32 = 0;
+        let _ = set_policy(DEFAULT, &[0]);
+    }
+}
+
+const BITS: usize = libc::c_ulong::BITS as usize;
+
+fn set_policy(mode: i32, mask: &[libc::c_ulong]) -> io::Result<()> {
+    // SAFETY: the kernel reads one bit fewer than it is told of, which is all of the live `mask`.
+    match unsafe {
+        libc::syscall(libc::SYS_set_mempolicy, mode, mask.as_ptr(), mask.len() * BITS + 1)
+    } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 
@@ -83,6 +120,8 @@ mod tests {
         let placement = Placement::parse("Mems_allowed_list:\t0-3", maps);
         assert_eq!(placement.allowed, [2, 3].into());
         assert_eq!(placement.resident[&2], Bytes::mib(2));
+        let in_swap = "1000 default anon=9 N0=9 kernelpagesize_kB=4\n9000 bind:1";
+        assert_eq!(Placement::parse("Mems_allowed_list:\t0-3", in_swap).allowed, [1].into());
         assert_eq!(Placement::parse("Mems_allowed_list:\t0,4", "").allowed, [0, 4].into());
     }
 }

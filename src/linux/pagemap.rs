@@ -41,8 +41,22 @@ impl Entry {
     /// Present with memory of its own. From Linux 6.12, splitting a huge page puts the shared
     /// zero page in place of each part that holds only zeros.
     pub fn holds_memory(self) -> bool {
-        let shared_memory = self.0 & 1 << 61 != 0;
-        self.is_present() && (self.is_exclusive() || shared_memory)
+        self.is_present() && (self.is_exclusive() || self.is_file())
+    }
+
+    /// Page cache, or shared memory.
+    pub fn is_file(self) -> bool {
+        self.0 & 1 << 61 != 0
+    }
+
+    /// Its swap area, and its place there. Zero without `CAP_SYS_ADMIN`, and for shared memory.
+    pub fn swap_slot(self) -> (u8, u64) {
+        ((self.frame() & 31) as u8, self.frame() >> 5)
+    }
+
+    /// Without `CAP_SYS_ADMIN` there is none.
+    pub fn present_frame(self) -> Option<u64> {
+        Some(self.frame()).filter(|frame| self.is_present() && *frame != 0)
     }
 
     fn frame(self) -> u64 {
@@ -138,6 +152,22 @@ impl Pagemap {
             start = end;
         }
         Ok(())
+    }
+}
+
+/// Says which memory cgroup a page is charged to.
+pub struct PageCharges(File);
+
+impl PageCharges {
+    pub fn open() -> io::Result<Self> {
+        File::open("/proc/kpagecgroup").map(Self)
+    }
+
+    /// The inode of that cgroup's directory.
+    pub fn cgroup_inode(&self, page: Entry) -> Option<u64> {
+        let mut word = [0; 8];
+        self.0.read_exact_at(&mut word, page.present_frame()? * 8).ok()?;
+        Some(u64::from_ne_bytes(word)).filter(|inode| *inode != 0)
     }
 }
 

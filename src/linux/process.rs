@@ -53,6 +53,8 @@ pub struct Stat {
     pub started: u64,
     /// In user space and in the kernel, with that of the children that it has waited for.
     pub cpu_ticks: u64,
+    /// Its own, in user space or in a guest.
+    pub user_ticks: u64,
     /// Where it last ran.
     pub cpu: Cpu,
     pub guest_ticks: u64,
@@ -85,6 +87,7 @@ impl Stat {
                 major_faults: number(12)?,
                 started: number(22)?,
                 cpu_ticks: (14..=17).map(number).sum::<Option<u64>>()?,
+                user_ticks: number(14)?,
                 cpu: Cpu(number(39)? as u32),
                 guest_ticks: number(43)?,
             })
@@ -162,6 +165,23 @@ impl Process {
 
     pub fn thread_ids(&self) -> io::Result<Vec<Pid>> {
         self.confirmed(numbered_entries(&self.path("task")))
+    }
+
+    /// The path of the program that it runs.
+    pub fn executable(&self) -> io::Result<PathBuf> {
+        self.confirmed(fs::read_link(self.path("exe")))
+    }
+
+    /// Whether the thread is asleep in an event loop.
+    pub fn waits_in_epoll(&self, tid: Pid) -> io::Result<bool> {
+        const WAITS: &[libc::c_long] = &[
+            libc::SYS_epoll_pwait,
+            #[cfg(any(target_arch = "x86_64", target_arch = "powerpc64"))]
+            libc::SYS_epoll_wait,
+        ];
+        let call = self.read(&format!("task/{tid}/syscall"))?;
+        let number = call.split(' ').next().and_then(|number| number.parse().ok());
+        Ok(number.is_some_and(|number| WAITS.contains(&number)))
     }
 
     /// Every thread that is still there by the time it is read.

@@ -32,6 +32,11 @@ impl Root {
         self.read(path).ok()?.parse().ok()
     }
 
+    /// Differs from boot to boot.
+    pub fn boot_id(&self) -> String {
+        self.read("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+    }
+
     /// As `uname -r` prints it.
     pub fn kernel_release(&self) -> String {
         self.read("/proc/sys/kernel/osrelease").unwrap_or_default()

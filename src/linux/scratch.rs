@@ -8,11 +8,12 @@ use std::process::Command;
 
 use anyhow::{Context, Result, anyhow};
 
+use super::block::Filesystem;
 use super::cgroup::{Cgroup, Hierarchy, Version};
 use super::journal::{Entry, Journal};
 use super::memcg::Memcg;
 use super::process::{Pid, Process};
-use super::swap::{self, Filesystem};
+use super::swap_file;
 use super::undo::Change;
 use crate::units::Bytes;
 
@@ -136,7 +137,7 @@ impl TempSwap {
         }
         let path = dir.canonicalize()?.join(unique_name("swap"));
         let entry = journal.record(Change::SwapFile { path: path.clone() })?;
-        swap::add_file(&path, size)?;
+        swap_file::add(&path, size)?;
         Ok(Self { path, _entry: entry })
     }
 

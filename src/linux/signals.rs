@@ -14,6 +14,15 @@ const CHECK_EVERY: Duration = Duration::from_millis(100);
 #[error("interrupted")]
 pub struct Interrupted;
 
+/// SIGHUP, unless it is ignored, as under `nohup`. A handler would undo that, for children too.
+pub fn hang_up() -> Option<i32> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    (mask.unwrap_or(0) >> (SIGHUP - 1) & 1 == 0).then_some(SIGHUP)
+}
+
 /// A request to stop, shared by its clones.
 #[derive(Clone, Debug, Default)]
 pub struct Stop(Arc<AtomicBool>);
@@ -21,7 +30,7 @@ pub struct Stop(Arc<AtomicBool>);
 impl Stop {
     /// Raised by SIGINT, SIGTERM and the terminal going away.
     pub fn on_signals() -> io::Result<Self> {
-        Self::on(&[SIGINT, SIGTERM, SIGHUP])
+        Self::on(&[SIGINT, SIGTERM].into_iter().chain(hang_up()).collect::<Vec<_>>())
     }
 
     pub fn on(signals: &[i32]) -> io::Result<Self> {

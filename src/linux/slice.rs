@@ -64,10 +64,10 @@ impl Slice {
         usual().map(|_| Self { nanos })
     }
 
-    /// Leaves a thread that has a slice of its own alone.
-    pub fn give(self, tid: Pid) -> io::Result<()> {
+    /// Leaves alone a thread that has a slice of its own, and not the [`usual`] one.
+    pub fn give(self, tid: Pid, usual: Option<u64>) -> io::Result<()> {
         let attributes = Attributes::of(tid)?;
-        if attributes.slice().is_none_or(|nanos| Some(nanos) != usual()) {
+        if attributes.slice().is_none_or(|nanos| Some(nanos) != usual) {
             return Ok(());
         }
         Attributes { runtime: self.nanos, ..attributes }.set(tid)
@@ -93,6 +93,6 @@ impl Slice {
 
 /// The slice of a thread that nobody has given one, going by init's. It changes with the number
 /// of CPUs.
-fn usual() -> Option<u64> {
+pub fn usual() -> Option<u64> {
     Attributes::of(Pid(1)).ok()?.slice()
 }

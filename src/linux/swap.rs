@@ -1,17 +1,16 @@
-//! Swap areas: listing them, and making and removing a swap file.
+//! Swap areas, and the counters of what goes through them.
 
-use std::ffi::CString;
-use std::fs::{self, OpenOptions};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
 
-use rustix::fs::{FallocateFlags, IFlags, fallocate, ioctl_setflags, major, minor, statfs};
+use rustix::fs::{major, minor};
 
+use super::block;
 use super::cgroup::unescape;
 use super::root::{Root, field};
-use crate::units::{Bytes, Pages, page_size};
+use crate::units::{Bytes, Pages};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SwapArea {
@@ -19,12 +18,47 @@ pub struct SwapArea {
     pub is_file: bool,
     pub size: Bytes,
     pub used: Bytes,
+    pub priority: i32,
+    pub zram: Option<Zram>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Zram {
+    /// Before compression, and after.
+    pub stored: Bytes,
+    pub occupied: Bytes,
+    /// On what it occupies.
+    pub limit: Option<Bytes>,
+    /// The device that it may write pages back to.
+    pub backing: Option<PathBuf>,
+}
+
+impl Zram {
+    fn read(root: &Root, name: &str) -> Self {
+        let read = |file| root.read(format!("/sys/block/{name}/{file}")).unwrap_or_default();
+        let (stats, backing) = (read("mm_stat"), read("backing_dev"));
+        let stat =
+            |index| stats.split_whitespace().nth(index).and_then(|it| it.parse().ok()).map(Bytes);
+        Self {
+            stored: stat(0).unwrap_or_default(),
+            occupied: stat(2).unwrap_or_default(),
+            limit: stat(3).filter(|limit| *limit > Bytes::ZERO),
+            backing: backing.starts_with('/').then(|| backing.into()),
+        }
+    }
 }
 
 impl SwapArea {
-    pub fn zram_name(&self) -> Option<&str> {
-        let name = self.path.file_name()?.to_str()?;
-        (!self.is_file && name.starts_with("zram")).then_some(name)
+    /// The name of the block device that its pages can reach; `None` if they stay in memory.
+    pub fn disk(&self, root: &Root) -> Option<String> {
+        let device = match &self.zram {
+            Some(zram) => zram.backing.clone()?,
+            None if self.is_file => {
+                block::mount_holding(root, &self.path).map(|it| it.source).unwrap_or_default()
+            }
+            None => self.path.clone(),
+        };
+        Some(block::name_of(root, &device))
     }
 
     /// On its whole device. `None` where it has no single one, as on btrfs.
@@ -38,102 +72,49 @@ impl SwapArea {
 
 pub fn areas(root: &Root) -> Vec<SwapArea> {
     let parse = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [path, kind, size, used, _priority] => Some(SwapArea {
+        [path, kind, size, used, priority] => Some(SwapArea {
             path: unescape(path),
             is_file: kind == "file",
             size: Bytes::kib(size.parse().ok()?),
             used: Bytes::kib(used.parse().ok()?),
+            priority: priority.parse().ok()?,
+            zram: path
+                .rsplit('/')
+                .next()
+                .filter(|it| kind != "file" && it.starts_with("zram"))
+                .map(|name| Zram::read(root, name)),
         }),
         _ => None,
     };
     root.read("/proc/swaps").unwrap_or_default().lines().filter_map(parse).collect()
 }
 
-/// The memory that zram swap devices occupy.
-pub fn zram_occupied(root: &Root) -> Bytes {
-    let occupied = |area: &SwapArea| {
-        let stats = root.read(format!("/sys/block/{}/mm_stat", area.zram_name()?)).ok()?;
-        stats.split_whitespace().nth(2)?.parse().ok().map(Bytes)
-    };
-    areas(root).iter().filter_map(occupied).sum()
+/// Counts the pages that have been read from swap or zswap since boot. It is asked many times a
+/// second, so its file stays open.
+pub struct SwapInCounter(File, Vec<u8>);
+
+impl SwapInCounter {
+    pub fn open() -> io::Result<Self> {
+        Ok(Self(File::open("/proc/vmstat")?, vec![0; 16 << 10]))
+    }
+
+    pub fn read(&mut self) -> u64 {
+        // Each read makes the kernel add up all its counters, and gives at most a page of them.
+        let (mut length, mut counts) = (0, [None; 2]);
+        while counts.contains(&None)
+            && let Ok(more @ 1..) = self.0.read_at(&mut self.1[length..], length as u64)
+        {
+            length += more;
+            let text = str::from_utf8(&self.1[..length]).unwrap_or_default();
+            let count = |key| text.split_once(key)?.1.split_once('\n')?.0.parse::<u64>().ok();
+            counts = ["\npswpin ", "\nzswpin "].map(count);
+        }
+        counts.into_iter().flatten().sum()
+    }
 }
 
 /// How much anonymous memory reclaim has looked at since boot, on the whole host.
 pub fn scanned(root: &Root) -> Bytes {
     let vmstat = root.read("/proc/vmstat").unwrap_or_default();
     Pages(field(&vmstat, "pgscan_anon").unwrap_or(0)).bytes()
-}
-
-/// The filesystems that matter to a swap file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Filesystem {
-    Btrfs,
-    Zfs,
-    Tmpfs,
-    Overlay,
-    Hugetlbfs,
-    Other,
-}
-
-impl Filesystem {
-    pub fn holding(path: &Path) -> io::Result<Self> {
-        Ok(match statfs(path)?.f_type as u32 {
-            0x9123_683e => Self::Btrfs,
-            0x2fc1_2fc1 => Self::Zfs,
-            0x0102_1994 => Self::Tmpfs,
-            0x794c_7630 => Self::Overlay,
-            0x9584_58f6 => Self::Hugetlbfs,
-            _ => Self::Other,
-        })
-    }
-
-    /// Why a swap file must not go here.
-    pub fn unfit_for_swap(self) -> Option<&'static str> {
-        match self {
-            Self::Zfs => Some("swap on ZFS can deadlock the host"),
-            Self::Tmpfs | Self::Hugetlbfs => Some("it is itself in memory"),
-            Self::Overlay => Some("overlayfs cannot hold a swap file"),
-            Self::Btrfs | Self::Other => None,
-        }
-    }
-}
-
-/// Creates a swap file and turns it on. On failure the caller removes it.
-pub fn add_file(path: &Path, size: Bytes) -> io::Result<()> {
-    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
-    if Filesystem::holding(path)? == Filesystem::Btrfs {
-        ioctl_setflags(&file, IFlags::NOCOW)?;
-    }
-    fallocate(&file, FallocateFlags::empty(), 0, size.pages().bytes().0)?;
-
-    // The header that mkswap writes: version 1, the last page's number, and a signature.
-    let last_page = u32::try_from(size.pages().0.saturating_sub(1)).map_err(io::Error::other)?;
-    file.write_all_at(&[1u32.to_ne_bytes(), last_page.to_ne_bytes()].concat(), 1024)?;
-    file.write_all_at(b"SWAPSPACE2", page_size().0 - 10)?;
-    file.sync_all()?;
-    drop(file);
-
-    let path = CString::new(path.as_os_str().as_bytes())?;
-    // SAFETY: `path` is a live, NUL-terminated string.
-    match unsafe { libc::swapon(path.as_ptr(), 0) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
-/// Turns a swap file off, which brings its pages back into memory, and deletes it.
-pub fn remove_file(path: &Path) -> io::Result<()> {
-    let c_path = CString::new(path.as_os_str().as_bytes())?;
-    // SAFETY: `c_path` is a live, NUL-terminated string.
-    while unsafe { libc::swapoff(c_path.as_ptr()) } != 0 {
-        let error = io::Error::last_os_error();
-        match error.raw_os_error() {
-            Some(libc::EINTR) => continue,
-            Some(libc::ENOENT) => return Ok(()),
-            // It was never turned on.
-            Some(libc::EINVAL | libc::EPERM) => break,
-            _ => return Err(error),
-        }
-    }
-    fs::remove_file(path)
 }

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::process::Process;
 use super::slice::Slice;
-use super::{cgroup, cpuset, family, root, swap};
+use super::{cgroup, cpuset_record, family, root, swap_file};
+use crate::vmm::pulse::Pulse;
 
 /// Part of the journal's format: variants and fields may be added, never changed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,8 +34,9 @@ pub enum Change {
         path: PathBuf,
     },
     Affinity(family::Narrowed),
-    Cpuset(cpuset::Narrowed),
+    Cpuset(cpuset_record::Narrowed),
     Slice(Slice),
+    Balloon(Pulse),
 }
 
 impl Change {
@@ -48,11 +50,14 @@ impl Change {
         let undone = match self {
             Self::Cgroup { dir } => remove_cgroup(dir),
             Self::Controller { dir, controller } => disable_controller(dir, controller),
-            Self::SwapFile { path } => swap::remove_file(path),
+            Self::SwapFile { path } => swap_file::remove(path),
             Self::Directory { path } => fs::remove_dir_all(path),
             Self::Affinity(narrowed) => narrowed.undo(),
             Self::Cpuset(narrowed) => narrowed.undo(),
             Self::Slice(slice) => slice.undo(),
+            Self::Balloon(pulse) => {
+                pulse.undo().map_err(|error| io::Error::other(format!("{error:#}")))
+            }
         };
         match undone {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -73,6 +78,9 @@ impl fmt::Display for Change {
             Self::Affinity(narrowed) => write!(f, "CPU affinity of {}", narrowed.family),
             Self::Cpuset(narrowed) => write!(f, "cpuset of {}", narrowed.dir.display()),
             Self::Slice(_) => f.write_str("scheduler slice of the packed threads"),
+            Self::Balloon(pulse) => {
+                write!(f, "balloon of pid {} (its size is {})", pulse.pid, pulse.size)
+            }
         }
     }
 }

@@ -42,6 +42,7 @@ impl GuestSpec {
             ("pages", spell_choice(self.pages)),
             ("vcpus", Some(self.vcpus.to_string())),
             ("duty", Some(Amount::Share(self.duty).to_string())),
+            ("merge", self.merge.map(|it| it.to_string())),
             ("seed", Some(self.seed.to_string())),
         ];
         for (option, value) in options {

@@ -75,9 +75,9 @@ impl Latency {
 }
 
 /// Sorted chunks, in which the key at each index is known.
-struct Library(Vec<Vec<u64>>);
+struct SortedChunks(Vec<Vec<u64>>);
 
-impl Library {
+impl SortedChunks {
     fn new(chunks: usize, chunk_size: Bytes) -> Self {
         let keys = (chunk_size.0 as usize / size_of::<u64>()).max(1);
         let chunk = |chunk| (0..keys).map(|index| Self::key(chunk, index)).collect();
@@ -132,7 +132,7 @@ impl Tally {
 }
 
 struct Worker<'a> {
-    library: &'a Library,
+    sorted: &'a SortedChunks,
     /// Records, then sleep.
     bursts: Option<(u64, Duration)>,
     end: Instant,
@@ -167,7 +167,7 @@ impl Worker<'_> {
     fn search(&self, limit: u64, random: &mut fastrand::Rng) -> Result<u64> {
         let mut done = 0;
         while done < limit && Instant::now() < self.end && !self.stop.requested() {
-            self.library.search_one(random)?;
+            self.sorted.search_one(random)?;
             done += 1;
         }
         Ok(done)
@@ -182,14 +182,14 @@ impl Worker<'_> {
 
 /// Runs for the set time, or until `stop`, and reports on what was done.
 pub fn run(settings: &Settings, stop: &Stop) -> Result<Outcome> {
-    let library = Library::new(settings.chunks, settings.chunk_size);
+    let sorted = SortedChunks::new(settings.chunks, settings.chunk_size);
     let sized = |Bursts { work, sleep }| match work {
         Work::Records(records) => Ok((records, sleep)),
-        Work::Lasting(time) => library.records_in(time).map(|records| (records, sleep)),
+        Work::Lasting(time) => sorted.records_in(time).map(|records| (records, sleep)),
     };
     let bursts = settings.bursts.map(sized).transpose()?;
     let start = Instant::now();
-    let worker = &Worker { library: &library, bursts, end: start + settings.duration, stop };
+    let worker = &Worker { sorted: &sorted, bursts, end: start + settings.duration, stop };
 
     let mut total = Tally::new()?;
     thread::scope(|scope| {

@@ -1,15 +1,16 @@
 //! Where in a target's memory the hot part lies, as far as a sample shows.
 
 use std::io;
+use std::time::Duration;
 
 use serde::Serialize;
 
-use super::survey::survey;
+use super::survey::{has_merged, survey};
 use crate::linux::maps::{Addresses, span};
-use crate::linux::pagemap::PageState;
-use crate::linux::process::Pid;
-use crate::target::Target;
-use crate::units::Bytes;
+use crate::linux::pagemap::{PageState, Pagemap};
+use crate::linux::process::{Pid, Process};
+use crate::targets::Target;
+use crate::units::{Bytes, Pages};
 
 /// What a sample found at one place.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +19,8 @@ pub struct Pick {
     pub address: u64,
     /// Of the pages drawn there.
     pub idle_share: f64,
+    /// How far into the window any of them was first seen in use.
+    pub used_at: Option<Duration>,
 }
 
 /// Picks in order of process, then address.
@@ -39,6 +42,20 @@ impl Picks {
         let sum: f64 = near.iter().map(|pick| pick.idle_share).sum();
         (!near.is_empty()).then(|| sum / near.len() as f64)
     }
+
+    /// The long runs of picks that were unused halfway through `watched`, and still are. A run
+    /// that is being eaten into, as by a slow sweep, does not count.
+    pub fn quiet_stretches(&self, watched: Duration) -> impl Iterator<Item = &[Pick]> {
+        /// If a tenth of memory is hot and scattered, 0.1% of runs are this long by chance.
+        const SHORTEST: usize = 64;
+        /// The hot part next to it may reach a little further than its picks show.
+        const EDGE: usize = 4;
+        let unused = move |pick: &Pick| pick.used_at.is_none_or(|at| at > watched / 2);
+        let runs = self.0.chunk_by(move |a, b| a.pid == b.pid && unused(a) && unused(b));
+        let inner =
+            runs.filter(|run| run.len() >= SHORTEST).map(|run| &run[EDGE..run.len() - EDGE]);
+        inner.filter(|run| run.iter().all(|pick| pick.used_at.is_none()))
+    }
 }
 
 /// An equal part of a target's memory, its mappings laid end to end.
@@ -48,6 +65,7 @@ pub struct Cell {
     pub size_bytes: Bytes,
     pub resident_bytes: Bytes,
     pub swapped_bytes: Bytes,
+    pub shared_bytes: Bytes,
     pub hot_bytes: Bytes,
 }
 
@@ -66,6 +84,7 @@ pub fn map(target: &Target, picks: &Picks, most_cells: u64) -> io::Result<Vec<Ce
         ..Cell::default()
     };
     let mut cells: Vec<Cell> = (0..size.0).step_by(width as usize).map(cell).collect();
+    let has_merged = has_merged(target)?;
     survey(target, |space, mut run, state| {
         let pid = space.process.pid();
         let Some((&(_, start), &offset)) = starts.range((pid, 0)..=(pid, run.start)).next_back()
@@ -84,9 +103,40 @@ pub fn map(target: &Target, picks: &Picks, most_cells: u64) -> io::Result<Vec<Ce
                     |neighbours| picks.idle_around(pid, &(first..first + width), neighbours);
                 cell.resident_bytes += span(&piece);
                 cell.hot_bytes += span(&piece).scale(1.0 - around(0).or(around(1)).unwrap_or(0.0));
+                cell.shared_bytes +=
+                    if has_merged { merged_in(&space.process, &piece) } else { Bytes::ZERO };
             }
             run.start = piece.end;
         }
     })?;
+    // A sample counts merged pages as in use.
+    cells.iter_mut().for_each(|cell| cell.hot_bytes -= cell.shared_bytes);
     Ok(cells)
+}
+
+fn merged_in(process: &Process, run: &Addresses) -> Bytes {
+    let entries = Pagemap::open(process).and_then(|it| it.entries(run)).unwrap_or_default();
+    Pages(entries.iter().filter(|it| it.is_present() && !it.holds_memory()).count() as u64).bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Of 1,000 picks after 8 s, given the second at which each is first used.
+    fn quiet(used_at: impl Fn(u64) -> Option<u64>) -> Vec<(u64, usize)> {
+        let pick = |address| {
+            let used_at = used_at(address).filter(|at| *at <= 8).map(Duration::from_secs);
+            Pick { pid: Pid(1), address, idle_share: 0.0, used_at }
+        };
+        let picks = Picks::new((0..1000).map(pick).collect());
+        picks.quiet_stretches(Duration::from_secs(8)).map(|it| (it[0].address, it.len())).collect()
+    }
+
+    #[test]
+    fn a_stretch_is_quiet_only_if_nothing_is_eating_into_it() {
+        assert_eq!(quiet(|pick| (pick < 500).then_some(1 + pick % 20)), [(488, 508)]);
+        assert_eq!(quiet(|pick| (pick < 500).then_some(pick / 20)), []);
+        assert_eq!(quiet(|pick| (pick % 10 == 0).then_some(1)), []);
+    }
 }

@@ -1,131 +1,204 @@
-//! Splitting huge pages, and collapsing again those that were split.
+//! The one record of a target's huge pages that were split, and their repair.
+//!
+//! Collapsing allocates whatever is missing, so nothing is collapsed that was not huge before,
+//! unless it has no hole and khugepaged would do the same.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::survey::survey;
-use crate::linux::advise::{Advice, advise, is_known};
-use crate::linux::maps::Addresses;
-use crate::linux::meminfo::huge_page_size;
-use crate::linux::pagemap::{PageState, Pagemap};
+use super::heat::Picks;
+use super::survey::{Block, huge_page_at, huge_size, resident_blocks};
+use crate::linux::advise::{Advice, advise, fault_in, is_known};
+use crate::linux::maps::{Addresses, eligible_for_huge_pages};
+use crate::linux::pagemap::{Entry, Pagemap};
 use crate::linux::process::{Pid, Process};
-use crate::linux::signals::Stop;
-use crate::target::Target;
-use crate::units::{Bytes, page_size};
-
-/// Still resident after the cold part has gone. It is also khugepaged's default threshold.
-pub const MOSTLY_HOT: f64 = 7.0 / 8.0;
+use crate::targets::Target;
+use crate::units::page_size;
 
 /// Any huge page that is this far back from swap is in use.
-pub const IN_USE: f64 = 1.0 / 16.0;
+const IN_USE: f64 = 1.0 / 16.0;
+/// Still resident after the cold part has gone. It is also khugepaged's default threshold.
+const MOSTLY_HOT: f64 = 7.0 / 8.0;
+/// For one command. Each split makes the guest fault on what it uses there.
+const SPLIT_BATCH: usize = 32;
+const COLLAPSE_BATCH: usize = 256;
 
-pub fn huge_size() -> Bytes {
-    huge_page_size().unwrap_or(Bytes::mib(2))
+/// A process, and the address at which a huge page starts.
+pub type Place = (Pid, u64);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Intent {
+    /// Sampling or eviction may split it, but it should be whole if any of it is in use.
+    KeepWhole,
+    /// It stays split unless it proves mostly hot.
+    FreeColdPart,
 }
 
-pub fn huge_page_at(start: u64) -> Addresses {
-    start..start + huge_size().0
-}
-
-/// Places that have held a huge page. Nothing else is ever collapsed, since collapsing
-/// allocates whatever is missing.
 #[derive(Default)]
-pub struct HugePages(BTreeMap<Pid, (Arc<Process>, BTreeSet<u64>)>);
+pub struct HugePages {
+    record: BTreeMap<Place, (Arc<Process>, Intent)>,
+    /// What is left of a pass that takes several commands.
+    to_split: Option<Vec<Block>>,
+    to_collapse: Option<Vec<Place>>,
+    /// Where each process may have huge pages. It is looked up once for a prefetch.
+    eligible: BTreeMap<Pid, Vec<Addresses>>,
+    /// Pages that collapsing has read from swap, for the caller to take.
+    pub faults: u64,
+}
 
 impl HugePages {
-    /// The target's huge pages, as they are now.
-    pub fn of(target: &Target) -> io::Result<Self> {
-        let mut found = Self::default();
-        survey(target, |space, run, state| {
-            if state == PageState::Huge {
-                run.step_by(huge_size().0 as usize).for_each(|at| found.add(&space.process, at));
-            }
-        })?;
-        Ok(found)
+    /// Takes in the record of an earlier executor.
+    pub fn remember(&mut self, process: &Arc<Process>, runs: &[Addresses]) {
+        let starts = runs.iter().flat_map(|run| run.clone().step_by(huge_size().0 as usize));
+        let entry = |start| ((process.pid(), start), (process.clone(), Intent::FreeColdPart));
+        self.record.extend(starts.map(entry));
     }
 
-    pub fn add(&mut self, process: &Arc<Process>, start: u64) {
-        let held = self.0.entry(process.pid()).or_insert_with(|| (process.clone(), [].into()));
-        if held.0.started() != process.started() {
-            *held = (process.clone(), [].into());
+    /// The record, if it is of one process.
+    pub fn runs(&self) -> Vec<Addresses> {
+        let starts: Vec<u64> = self.record.keys().map(|(_, start)| *start).collect();
+        let runs = starts.chunk_by(|a, b| a + huge_size().0 == *b);
+        runs.map(|run| run[0]..huge_page_at(run[run.len() - 1]).end).collect()
+    }
+
+    pub fn forget_eligibility(&mut self) {
+        self.eligible.clear();
+    }
+
+    /// Whether a block that has come back from swap, with `in_use` pages in use, is to be collapsed.
+    /// One that the kernel swapped out by itself is not yet on the record.
+    pub fn should_be_whole(
+        &mut self,
+        process: &Arc<Process>,
+        start: u64,
+        in_use: usize,
+        entries: &[Entry],
+    ) -> bool {
+        if entries.is_empty() || (in_use as f64) < entries.len() as f64 * IN_USE {
+            return false;
         }
-        held.1.insert(start);
-    }
-
-    pub fn absorb(&mut self, other: Self) {
-        for (process, starts) in other.0.into_values() {
-            starts.into_iter().for_each(|start| self.add(&process, start));
+        let mut is_eligible = || {
+            let look_up = || eligible_for_huge_pages(process).unwrap_or_default();
+            let mut mappings = self.eligible.entry(process.pid()).or_insert_with(look_up).iter();
+            mappings.any(|it| it.start <= start && huge_page_at(start).end <= it.end)
+        };
+        if entries.iter().all(|entry| entry.holds_memory() || entry.is_swapped()) && is_eligible() {
+            self.keep_whole(process, start);
         }
+        self.record.contains_key(&(process.pid(), start)) && has_no_hole(entries)
     }
 
-    pub fn into_starts(self) -> impl Iterator<Item = u64> {
-        self.0.into_values().flat_map(|(_, starts)| starts)
+    /// Whether any has been left split so that its cold part could go.
+    pub fn has_split(&self) -> bool {
+        self.record.values().any(|(_, intent)| *intent == Intent::FreeColdPart)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.values().all(|(_, starts)| starts.is_empty())
+    /// Notes a huge page that is about to be split unasked.
+    pub fn keep_whole(&mut self, process: &Arc<Process>, start: u64) {
+        self.record.insert((process.pid(), start), (process.clone(), Intent::KeepWhole));
     }
 
-    /// Splits them in small batches, since each split makes the guest fault on what it uses there.
-    pub fn split(&self, stop: &Stop) -> anyhow::Result<()> {
-        const BATCH: usize = 32;
-        const PAUSE: Duration = Duration::from_millis(10);
-        for (process, starts) in self.0.values() {
-            let parts: Vec<Addresses> = starts.iter().map(|&at| at..at + page_size().0).collect();
-            for batch in parts.chunks(BATCH) {
-                advise(process, batch, Advice::Cold)?;
-                stop.sleep(PAUSE)?;
-            }
-        }
+    pub fn keep_all_whole(&mut self, target: &Target) -> io::Result<()> {
+        let blocks = resident_blocks(target)?.into_iter().filter(|block| block.is_huge);
+        blocks.for_each(|block| self.keep_whole(&block.process, block.addresses.start));
         Ok(())
     }
 
-    pub fn collapse(self) {
-        for (process, starts) in self.0.into_values() {
-            collapse(&process, &Vec::from_iter(starts));
+    /// Splits a batch of those that `picks` do not show to be mostly hot. True once all are.
+    pub fn split(&mut self, target: &Target, picks: &Picks) -> io::Result<bool> {
+        const NEIGHBOURS: usize = 16;
+        let worth_it = |block: &Block| {
+            let idle = picks.idle_around(block.process.pid(), &block.addresses, NEIGHBOURS);
+            block.is_huge && idle.is_none_or(|idle| idle >= 1.0 - MOSTLY_HOT)
+        };
+        let mut left = match self.to_split.take() {
+            Some(left) => left,
+            None => resident_blocks(target)?.into_iter().filter(worth_it).collect(),
+        };
+        for Block { process, addresses, .. } in left.drain(left.len().saturating_sub(SPLIT_BATCH)..)
+        {
+            let first_page = addresses.start..addresses.start + page_size().0;
+            advise(&process, &[first_page], Advice::Cold)?;
+            self.record.insert((process.pid(), addresses.start), (process, Intent::FreeColdPart));
         }
+        self.to_split = Some(left).filter(|left| !left.is_empty());
+        Ok(self.to_split.is_none())
     }
 
-    /// Collapses, and forgets, each of which at least the share `present` is in memory.
-    pub fn mend(&mut self, present: f64, stop: &Stop) {
-        self.0.retain(|_, (process, starts)| {
-            let Ok(pagemap) = Pagemap::open(process) else { return false };
-            let wanted = |&start: &u64| {
-                !stop.requested() && present_share(&pagemap, start).is_some_and(|s| s >= present)
-            };
-            let mendable: Vec<u64> = starts.iter().copied().filter(wanted).collect();
-            starts.retain(|start| mendable.binary_search(start).is_err());
-            for batch in mendable.chunks(256).take_while(|_| !stop.requested()) {
-                collapse(process, batch);
+    /// Collapses a batch of those that have stayed in memory. True once all are.
+    pub fn collapse_hot(&mut self) -> bool {
+        let mut left =
+            self.to_collapse.take().unwrap_or_else(|| self.resident(MOSTLY_HOT, |_| true));
+        self.collapse(&left.split_off(left.len().saturating_sub(COLLAPSE_BATCH)));
+        self.to_collapse = Some(left).filter(|left| !left.is_empty());
+        self.to_collapse.is_none()
+    }
+
+    /// Collapses those that were split unasked and are in use.
+    pub fn repair(&mut self) {
+        (self.to_split, self.to_collapse) = (None, None);
+        self.record.retain(|_, (process, _)| !process.has_exited());
+        self.collapse(&self.resident(IN_USE, |intent| intent == Intent::KeepWhole));
+    }
+
+    /// Forgets those of which a balloon has taken any part, so that nothing fills it again.
+    pub fn forget_holes(&mut self) {
+        let whole: BTreeSet<Place> = self.resident(0.0, |_| true).into_iter().collect();
+        self.record.retain(|place, _| whole.contains(place));
+    }
+
+    /// Those that have stayed out for a whole window were cold, and are not brought back whole
+    /// for the sake of a few pages.
+    pub fn accept_evicted(&mut self) {
+        self.record.values_mut().for_each(|(_, intent)| *intent = Intent::FreeColdPart);
+    }
+
+    /// Those of which at least `share` is in memory, and no part has been given back to the host,
+    /// as by a balloon.
+    fn resident(&self, share: f64, wanted: impl Fn(Intent) -> bool) -> Vec<Place> {
+        let mut pagemaps = BTreeMap::new();
+        let mut is_resident = |(pid, start): Place, process: &Process| {
+            let pagemap = pagemaps.entry(pid).or_insert_with(|| Pagemap::open(process).ok());
+            let entries = pagemap.as_ref()?.entries(&huge_page_at(start)).ok()?;
+            let present = entries.iter().filter(|entry| entry.holds_memory()).count();
+            Some(has_no_hole(&entries) && present as f64 >= entries.len() as f64 * share)
+        };
+        let found = self.record.iter().filter(|(place, (process, intent))| {
+            wanted(*intent) && is_resident(**place, process) == Some(true)
+        });
+        found.map(|(place, _)| *place).collect()
+    }
+
+    /// Makes a huge page at each of `places`, as far as the kernel will, and forgets them.
+    pub fn collapse(&mut self, places: &[Place]) {
+        // A page that is still being written to swap, or that the guest is faulting on, is refused.
+        const TRIES: u32 = 7;
+        let known = places.iter().filter_map(|place| Some((self.record.remove(place)?.0, place.1)));
+        let mut left: Vec<(Arc<Process>, u64)> = known.collect();
+        for (process, start) in &left {
+            let entries = Pagemap::open(process).and_then(|map| map.entries(&huge_page_at(*start)));
+            let missing = entries.iter().flatten().filter(|entry| !entry.is_present()).count();
+            self.faults += missing as u64;
+            // Linux 6.12 refuses a range of which every page is in swap.
+            if entries.is_ok_and(|entries| !entries.into_iter().any(Entry::is_present)) {
+                let _ = fault_in(process, [*start]);
             }
-            !starts.is_empty()
-        });
-    }
-}
-
-/// `None` if part of it has been given back to the host, as a balloon does.
-fn present_share(pagemap: &Pagemap, start: u64) -> Option<f64> {
-    let entries = pagemap.entries(&huge_page_at(start)).ok()?;
-    let present = entries.iter().filter(|entry| entry.holds_memory()).count();
-    let whole = entries.iter().all(|entry| entry.is_present() || entry.is_swapped());
-    whole.then(|| present as f64 / entries.len() as f64)
-}
-
-/// Makes a huge page at each of `starts`, as far as the kernel will.
-pub fn collapse(process: &Process, starts: &[u64]) {
-    // A page that is still being written to swap, or that the guest is faulting on, is refused.
-    const TRIES: u32 = 7;
-    let mut left = starts.to_vec();
-    for attempt in (0..TRIES).take_while(|_| is_known(Advice::Collapse)) {
-        left.retain(|&start| {
-            matches!(advise(process, &[huge_page_at(start)], Advice::Collapse), Ok(1))
-        });
-        if left.is_empty() {
-            return;
         }
-        std::thread::sleep(Duration::from_millis(4 << attempt));
+        for attempt in (0..TRIES).take_while(|_| is_known(Advice::Collapse)) {
+            left.retain(|(process, start)| {
+                matches!(advise(process, &[huge_page_at(*start)], Advice::Collapse), Ok(1))
+            });
+            if left.is_empty() {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(4 << attempt));
+        }
+        tracing::debug!("{} huge pages are left to khugepaged", left.len());
     }
-    tracing::debug!("{} huge pages of pid {} are left to khugepaged", left.len(), process.pid());
+}
+
+fn has_no_hole(entries: &[Entry]) -> bool {
+    entries.iter().all(|entry| entry.is_present() || entry.is_swapped())
 }

@@ -1,117 +1,175 @@
 //! What can stand in the way of moving a target's memory to swap, each with its fix.
 
-use anyhow::{Result, bail, ensure};
+use std::path::PathBuf;
 
+use anyhow::{Result, ensure};
+
+use super::survey::is_mostly_shared_file;
 use crate::linux::maps::{Backing, span};
 use crate::linux::memcg::{self, Memcg};
-use crate::linux::meminfo::MemInfo;
-use crate::linux::root::{Root, field};
-use crate::target::Target;
+use crate::linux::root::field;
+use crate::targets::Target;
 use crate::units::Bytes;
 
-/// Filling swap would take away the host's last reserve.
-pub const SWAP_RESERVE: f64 = 0.10;
+/// The first line is the cause, and the rest the fix.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Obstacle {
+    #[error("it is migrating, which reads all its memory\nWait until the migration has ended.")]
+    Migrating,
+    #[error("its cgroup is frozen, so all its memory would look cold\nThaw it first.")]
+    Frozen,
+    #[error("it has moved to another cgroup\nTry again: it is then measured in the new one.")]
+    Moved,
+    #[error(
+        "another overbook command is measuring it\nThis one goes on once the other's window ends."
+    )]
+    MeasuredByAnother,
+    #[error(
+        "KSM has merged some of its pages, which the kernel would take from other VMs too\n\
+         Only a single process can be reclaimed by address instead: name each as pid:N."
+    )]
+    Merged,
+    #[error("its memory is locked, so it cannot be swapped\nStart it without mlock.")]
+    MemoryLocked,
+    #[error(
+        "its RAM is locked, so it cannot be swapped\n\
+         Restart it without `-overcommit mem-lock=on`, or libvirt's <locked/>."
+    )]
+    RamLocked,
+    #[error(
+        "its RAM is on hugetlbfs, which cannot be swapped\n\
+         Restart it on ordinary memory; transparent huge pages keep most of the speed."
+    )]
+    Hugetlb,
+    #[error(
+        "its RAM is pinned for a passed-through device (VFIO), so it cannot be swapped\n\
+         Leave it out, or give it virtio devices instead."
+    )]
+    PinnedForDevice,
+    #[error(
+        "its RAM is encrypted or private (SEV, TDX), so it cannot be swapped\n\
+         Leave it out."
+    )]
+    Confidential,
+    #[error(
+        "its {0} of RAM is a shared mapping of a file on disk, which never goes to swap\n\
+         Restart it on a memfd: libvirt's <source type='memfd'/>, or QEMU's memory-backend-memfd."
+    )]
+    RamInFile(Bytes),
+    #[error(
+        "its memory is shared with other processes, so none of it can be paged out to sample\n\
+         Turn on MGLRU, or stop sharing it (fork, or a vhost-user back end)."
+    )]
+    SharedMemory,
+    #[error(
+        "this host has no swap\n\
+         Cold memory goes there, and the sample and probe trackers need it even to measure.\n\
+         Add swap: `overbook doctor` prints the commands."
+    )]
+    NoSwap,
+    #[error(
+        "swap is full: {used} of {size} is in use, and the rest is kept as the host's reserve\n\
+         Add swap: `overbook doctor` prints the commands."
+    )]
+    SwapFull { used: Bytes, size: Bytes },
+    #[error(
+        "swap is full: {device} takes {used} of its mem_limit of {size}, and the rest is kept as \
+         the host's reserve\nRaise its mem_limit, or lower its disksize to what that holds."
+    )]
+    ZramFull { device: String, used: Bytes, size: Bytes },
+    /// With the warning about that swap.
+    #[error("memory is short, and {0}")]
+    UnsafeSwap(String),
+    #[error(
+        "its cgroup may use only {limit} of swap\n\
+         Raise {}/memory.swap.max (systemd's MemorySwapMax=).",
+        cgroup.display()
+    )]
+    SwapLimit { limit: Bytes, cgroup: PathBuf },
+    #[error(
+        "the kubelet allows its pod {0} of swap\n\
+         Set the kubelet's memorySwap.swapBehavior to LimitedSwap, and restart the pod.\n\
+         Only a container whose memory request is below its limit gets any, and none of a critical \
+         priority: its request's share of the node's RAM, as a share of the node's swap."
+    )]
+    PodSwapLimit(Bytes),
+    #[error("this kernel has no memory.reclaim\nUpgrade to Linux 5.19 or later.")]
+    NoReclaimFile,
+    #[error(
+        "swappiness is 0, with which the kernel reclaims no guest RAM\nRaise it: echo 10 > {}",
+        .0.display()
+    )]
+    SwappinessZero(PathBuf),
+    #[error("its worker panicked: {0}\nIt is started again. Please report this, with the log.")]
+    WorkerPanicked(String),
+    #[error(
+        "its worker is stuck in the kernel\n\
+         Another is started. Check the swap device, and `dmesg` for hung tasks."
+    )]
+    WorkerHung,
+    /// An error from the kernel, or a tracker's own refusal.
+    #[error("{0}")]
+    Failed(String),
+}
 
-/// Less room than this in swap is as good as none.
-const LEAST_ROOM: Bytes = Bytes::mib(16);
+impl Obstacle {
+    pub fn concerns_swap(&self) -> bool {
+        use Obstacle::*;
+        matches!(
+            self,
+            SwapFull { .. } | ZramFull { .. } | SwapLimit { .. } | PodSwapLimit(_) | UnsafeSwap(_)
+        )
+    }
 
-/// Fails if none of the target's pages may go to swap now, not even a sample.
-pub fn check_paging(target: &Target) -> Result<()> {
-    check_pinning(target)?;
-    check_state(target)?;
-    swap_room(target.memcg()?.as_ref(), 0.0).map(drop)
+    /// Whether it only keeps memory from leaving, and not from coming back.
+    pub fn allows_prefetch(&self) -> bool {
+        use Obstacle::*;
+        self.concerns_swap()
+            || matches!(
+                self,
+                Migrating | MeasuredByAnother | Merged | NoReclaimFile | SwappinessZero(_)
+            )
+    }
+}
+
+impl From<anyhow::Error> for Obstacle {
+    fn from(error: anyhow::Error) -> Self {
+        error.downcast().unwrap_or_else(|other| Self::Failed(format!("{other:#}")))
+    }
 }
 
 /// Fails while the target is in a state in which it should be left alone.
 pub fn check_state(target: &Target) -> Result<()> {
     if let Some(vm) = target.vm() {
-        ensure!(
-            !vm.is_migrating()?,
-            "it is migrating, which reads all its memory\nWait until the migration has ended."
-        );
+        ensure!(!vm.is_migrating()?, Obstacle::Migrating);
     }
-    ensure!(
-        !target.processes()?.iter().any(|process| memcg::is_frozen(process)),
-        "its cgroup is frozen, so all its memory would look cold\nThaw it first."
-    );
+    ensure!(!target.processes()?.iter().any(|process| memcg::is_frozen(process)), Obstacle::Frozen);
     Ok(())
 }
 
 /// Fails if the target's memory can never be swapped.
 pub fn check_pinning(target: &Target) -> Result<()> {
+    let Some(process) = target.process() else { return Ok(()) };
+    let status = process.read("status")?;
+    let in_status = |key| Bytes::kib(field(&status, key).unwrap_or(0));
     let Some(vm) = target.vm() else {
-        let Some(process) = target.process() else { return Ok(()) };
-        let status = process.read("status")?;
-        let size = |key| field(&status, key).unwrap_or(0);
-        ensure!(
-            size("VmLck") <= size("VmRSS") / 2,
-            "its memory is locked, so it cannot be swapped\nStart it without mlock."
-        );
+        ensure!(in_status("VmLck") <= in_status("VmRSS").scale(0.5), Obstacle::MemoryLocked);
         return Ok(());
     };
     let ram = vm.ram()?;
-    let size: Bytes = ram.iter().map(|mapping| span(&mapping.addresses)).sum();
+    let half = ram.iter().map(|mapping| span(&mapping.addresses)).sum::<Bytes>().scale(0.5);
     let hugetlb = ram.iter().filter(|mapping| mapping.backing == Backing::Hugetlb);
-    ensure!(
-        hugetlb.map(|mapping| span(&mapping.addresses)).sum::<Bytes>() <= size.scale(0.5),
-        "its RAM is on hugetlbfs, which cannot be swapped\n\
-         Restart it on ordinary memory; transparent huge pages keep most of the speed."
-    );
-    ensure!(
-        !vm.pins_ram_for_a_device(),
-        "its RAM is pinned for a passed-through device (VFIO), so it cannot be swapped\n\
-         Leave it out, or give it virtio devices instead."
-    );
-    let status = vm.process.read("status")?;
-    let locked = ["VmLck", "VmPin"].map(|key| Bytes::kib(field(&status, key).unwrap_or(0)));
-    ensure!(
-        size == Bytes::ZERO || locked.iter().all(|locked| *locked <= size.scale(0.5)),
-        "its RAM is locked, so it cannot be swapped\n\
-         Restart it without `-overcommit mem-lock=on`, or libvirt's <locked/>."
-    );
+    ensure!(hugetlb.map(|it| span(&it.addresses)).sum::<Bytes>() <= half, Obstacle::Hugetlb);
+    ensure!(!vm.is_confidential(), Obstacle::Confidential);
+    ensure!(!is_mostly_shared_file(&ram), Obstacle::RamInFile(half + half));
+    ensure!(!vm.pins_ram_for_a_device(), Obstacle::PinnedForDevice);
+    let locked = in_status("VmLck").max(in_status("VmPin"));
+    ensure!(ram.is_empty() || locked <= half, Obstacle::RamLocked);
     Ok(())
 }
 
-/// How much more may go to swap, leaving `reserve` of it unused.
-pub fn swap_room(memcg: Option<&Memcg>, reserve: f64) -> Result<Bytes> {
-    let host = MemInfo::read(&Root::host())?;
-    ensure!(
-        host.swap_total > Bytes::ZERO,
-        "this host has no swap\n\
-         Cold memory goes there, and sampling pages a few pages out to see which come back.\n\
-         Add swap: `overbook doctor` prints the commands."
-    );
-    let room = host.swap_free - host.swap_total.scale(reserve);
-    ensure!(
-        room >= LEAST_ROOM,
-        "swap is full: {} of {} is in use, and the rest is kept as the host's reserve\n\
-         Add swap: `overbook doctor` prints the commands.",
-        host.swap_used(),
-        host.swap_total
-    );
-    match memcg.and_then(Memcg::swap_headroom) {
-        Some(cap) if cap.free < LEAST_ROOM => bail!(
-            "its cgroup may use only {} of swap\nRaise {}/memory.swap.max (systemd's MemorySwapMax=).",
-            cap.limit,
-            cap.cgroup.dir().display()
-        ),
-        cap => Ok(cap.map_or(room, |cap| cap.free.min(room))),
-    }
-}
-
-/// The target's cgroup, if the kernel's LRU can reclaim from it and from nothing else.
-pub fn reclaimable_memcg(target: &Target) -> Result<Memcg> {
-    let memcg = target.own_memcg()?;
-    ensure!(
-        memcg.can_reclaim(),
-        "this kernel has no memory.reclaim\nUpgrade to Linux 5.19 or later."
-    );
-    if let Some(file) = memcg.swappiness_block() {
-        bail!(
-            "swappiness is 0, with which the kernel reclaims no guest RAM\n\
-             Raise it: echo 10 > {}",
-            file.display()
-        );
-    }
-    Ok(memcg)
+/// Fails if the kernel's LRU would take no guest RAM from the cgroup.
+pub fn check_lru(memcg: &Memcg) -> Result<()> {
+    ensure!(memcg.can_reclaim(), Obstacle::NoReclaimFile);
+    memcg.swappiness_block().map_or(Ok(()), |file| Err(Obstacle::SwappinessZero(file).into()))
 }

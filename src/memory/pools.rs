@@ -1,31 +1,37 @@
 //! The pools that a target's memory comes out of. It is short if any of them is.
 
-use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
 use std::{fmt, io};
 
 use crate::linux::cgroup::Hierarchy;
-use crate::linux::memcg::Memcg;
-use crate::linux::meminfo::MemInfo;
+use crate::linux::memcg::{LimitFiles, Memcg};
+use crate::linux::meminfo::{MemInfo, shrinkable_zfs_cache};
 use crate::linux::numa::{self, Placement};
 use crate::linux::root::Root;
-use crate::target::Target;
+use crate::targets::Target;
 use crate::text::printable;
-use crate::units::Bytes;
+use crate::units::{Amount, Bytes};
+
+pub const DEFAULT_KEEP_FREE: Amount = Amount::Share(0.10);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pool {
     Host,
     /// The NUMA nodes that a target is bound to.
     Nodes(BTreeSet<u32>),
-    /// A cgroup with a memory limit, by its path.
-    Limit(PathBuf),
+    /// A cgroup, by its path. It counts only while it has a memory limit. A `Path` would be
+    /// many times slower to compare.
+    Limit(OsString),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Level {
     pub capacity: Bytes,
     pub free: Bytes,
+    /// Evicted pages that wait unmapped. The kernel drops them to make room for what is read.
+    pub swap_cache: Bytes,
 }
 
 impl Pool {
@@ -37,27 +43,101 @@ impl Pool {
             pools.extend((allowed != nodes && !allowed.is_empty()).then_some(Self::Nodes(allowed)));
         }
         let lineage = target.memcg()?.into_iter().flat_map(|memcg| memcg.cgroup().lineage());
-        let limited = lineage.filter_map(Memcg::new).filter(|memcg| memcg.limit().is_some());
-        pools.extend(limited.map(|memcg| Self::Limit(memcg.cgroup().path())));
+        pools.extend(lineage.map(|cgroup| Self::Limit(cgroup.path().into())));
         Ok(pools)
+    }
+
+    /// What it should have free. A size that it could never have was meant for a larger pool.
+    pub fn to_keep_free(&self, keep_free: Amount, capacity: Bytes) -> Bytes {
+        match keep_free {
+            Amount::Size(size) if size >= capacity && *self != Self::Host => {
+                DEFAULT_KEEP_FREE.of(capacity)
+            }
+            _ => keep_free.of(capacity),
+        }
+    }
+
+    /// What it has free, or could at no cost, beyond what it should keep. `None` for a cgroup that has no limit.
+    pub fn room(&self, keep_free: Amount) -> Option<Bytes> {
+        self.level()
+            .ok()
+            .map(|it| it.free + it.swap_cache - self.to_keep_free(keep_free, it.capacity))
     }
 
     pub fn level(&self) -> io::Result<Level> {
         let root = Root::host();
         match self {
-            Self::Host => MemInfo::read(&root)
-                .map(|host| Level { capacity: host.total, free: host.available }),
-            Self::Nodes(nodes) => nodes.iter().try_fold(Level::default(), |sum, &node| {
-                let node = numa::node_memory(&root, node)?;
-                Ok(Level { capacity: sum.capacity + node.total, free: sum.free + node.available })
+            Self::Host => MemInfo::read(&root).map(|host| Level {
+                capacity: host.total,
+                free: host.available,
+                swap_cache: host.unmapped,
             }),
+            Self::Nodes(nodes) => level_of_nodes(&root, nodes),
             Self::Limit(path) => {
-                let memcg = Hierarchy::with("memory").and_then(|tree| Memcg::new(tree.open(path)?));
-                let room =
-                    memcg.and_then(|memcg| memcg.headroom()).ok_or(io::ErrorKind::NotFound)?;
-                Ok(Level { capacity: room.limit, free: room.free })
+                let room = memcg_at(path).and_then(|memcg| memcg.headroom());
+                let room = room.ok_or(io::ErrorKind::NotFound)?;
+                Ok(Level { capacity: room.limit, free: room.free, swap_cache: room.swap_cache })
             }
         }
+    }
+}
+
+/// Fails if this host could never keep that much free.
+pub fn check_keep_free(keep_free: Amount) -> anyhow::Result<()> {
+    let ram = MemInfo::read(&Root::host())?.total;
+    anyhow::ensure!(
+        keep_free.of(ram) < ram,
+        "keep-free is {keep_free} and this host has {ram}, so it would always be short\n\
+             Give a smaller size, or a share such as 10%."
+    );
+    Ok(())
+}
+
+fn level_of_nodes(root: &Root, nodes: &BTreeSet<u32>) -> io::Result<Level> {
+    let (mut level, mut unexplained, mut on_all) = (Level::default(), Bytes::ZERO, Bytes::ZERO);
+    for number in numa::memory_nodes(root) {
+        let node = numa::node_memory(root, number)?;
+        on_all += node.unexplained;
+        if nodes.contains(&number) {
+            level.capacity += node.total;
+            level.free += node.available;
+            level.swap_cache += node.swap_cache;
+            unexplained += node.unexplained;
+        }
+    }
+    // ZFS does not say on which nodes its cache is.
+    let cache = shrinkable_zfs_cache(root).unwrap_or_default().scale(unexplained.share_of(on_all));
+    Ok(Level { free: level.free + cache.min(unexplained), ..level })
+}
+
+fn memcg_at(path: &OsStr) -> Option<Memcg> {
+    Memcg::new(Hierarchy::with("memory")?.open(Path::new(path))?)
+}
+
+/// Reads pools several times a second. A limit can be set at any time, so every cgroup above a
+/// target is asked, through files that stay open.
+#[derive(Default)]
+pub struct PoolReader(BTreeMap<OsString, LimitFiles>);
+
+impl PoolReader {
+    /// Leaves out the cgroups that have no limit.
+    pub fn levels(&mut self, pools: BTreeSet<&Pool>) -> BTreeMap<Pool, Level> {
+        let mut before = std::mem::take(&mut self.0);
+        let mut has_limit = |path: &OsString| {
+            let read = |(path, files): (OsString, LimitFiles)| {
+                files.any_is_set().ok().map(|is_set| (path, files, is_set))
+            };
+            let reopen = || read((path.clone(), memcg_at(path)?.limit_files()));
+            let (path, files, is_set) = before.remove_entry(path).and_then(read).or_else(reopen)?;
+            self.0.insert(path, files);
+            Some(is_set)
+        };
+        let counts = |pool: &&Pool| match pool {
+            Pool::Limit(path) => has_limit(path) == Some(true),
+            _ => true,
+        };
+        let level = |pool: &Pool| Some((pool.clone(), pool.level().ok()?));
+        pools.into_iter().filter(counts).filter_map(level).collect()
     }
 }
 
@@ -70,8 +150,35 @@ impl fmt::Display for Pool {
                 write!(f, "NUMA node {}", numbers.join("+"))
             }
             Self::Limit(path) => {
-                write!(f, "cgroup {}", printable(path.as_os_str().as_encoded_bytes()))
+                write!(f, "cgroup {}", printable(path.as_encoded_bytes()))
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A made-up host, whose second node holds three quarters of the cache.
+    #[test]
+    fn zfs_cache_counts_as_free_on_the_nodes_that_hold_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let node = |n, anon| {
+            format!(
+                "Node {n} MemTotal: 1000 kB\nNode {n} MemFree: 100 kB\nNode {n} Active(anon): {anon} kB"
+            )
+        };
+        for (path, text) in [
+            ("sys/devices/system/node/has_memory", "0-1".into()),
+            ("sys/devices/system/node/node0/meminfo", node(0, 700)),
+            ("sys/devices/system/node/node1/meminfo", node(1, 300)),
+            ("proc/spl/kstat/zfs/arcstats", "size 4 512000\nc_min 4 102400".into()),
+        ] {
+            std::fs::create_dir_all(dir.path().join(path).parent().unwrap()).unwrap();
+            std::fs::write(dir.path().join(path), text).unwrap();
+        }
+        let free = |node| level_of_nodes(&Root::at(dir.path()), &[node].into()).unwrap().free;
+        assert_eq!([0, 1].map(free), [200, 400].map(Bytes::kib));
     }
 }

@@ -22,14 +22,25 @@ pub struct Footprint {
     pub swapped: Bytes,
     /// The part of `resident` that is in huge pages.
     pub huge: Bytes,
+    /// The part of `resident` that KSM has merged with other pages.
+    pub merged: Bytes,
     /// Whether any of it is shared memory, such as a memfd.
     pub shared: bool,
 }
 
+impl Footprint {
+    /// What is resident, and not merged.
+    pub fn private(&self) -> Bytes {
+        self.resident - self.merged
+    }
+}
+
+/// Of the memory that the target had when the window began.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Reading {
     pub footprint: Footprint,
-    /// Youngest first, starting at zero. They add up to the resident size.
+    /// Youngest first, starting at zero. They add up to the resident size. Merged pages are never
+    /// taken, so they are in the first.
     pub ages: Vec<Band>,
     /// How far the cold size may be off, either way.
     pub margin: Bytes,
@@ -37,8 +48,10 @@ pub struct Reading {
     pub mixed_huge: Bytes,
     /// The cold part of those, which only splitting them can free.
     pub stranded: Bytes,
-    /// What looks idle keeps coming back into use, so the window goes on past its usual end.
-    pub still_returning: bool,
+    /// Huge pages in use that nothing has looked into. They count as hot, but may be mostly cold.
+    pub unsplit: Bytes,
+    /// The cold part that lies in long stretches of which nothing has come back into use.
+    pub quiet: Bytes,
 }
 
 impl Reading {
@@ -47,11 +60,21 @@ impl Reading {
         let mut ages = vec![Band { at_least: Duration::ZERO, bytes: footprint.resident }];
         for &(at_least, bytes) in idle {
             let last = ages.len() - 1;
-            let bytes = bytes.min(ages[last].bytes);
+            let bytes = bytes.min(ages[last].bytes).min(footprint.private());
             ages[last].bytes -= bytes;
             ages.push(Band { at_least, bytes });
         }
         Self { footprint, ages, margin, ..Self::default() }
+    }
+
+    /// With huge pages that are known only by their one accessed bit.
+    pub fn with_used_huge(self, unsplit: Bytes) -> Self {
+        Self { mixed_huge: self.mixed_huge + unsplit, unsplit, ..self }
+    }
+
+    /// The age of its oldest band.
+    pub fn watched(&self) -> Duration {
+        self.ages.last().map_or(Duration::ZERO, |band| band.at_least)
     }
 
     pub fn older_than(&self, age: Duration) -> Bytes {
@@ -76,19 +99,26 @@ impl Reading {
             let taken = left.min(band.bytes - stays);
             (band.bytes, left, stranded) = (band.bytes - taken, left - taken, stranded - stays);
         }
+        reading.quiet -= gone;
         reading.footprint.resident -= gone - left;
         reading.footprint.swapped += gone - left;
         reading.footprint.huge = reading.footprint.huge.min(reading.footprint.resident);
         reading
     }
 
-    /// The bands as JSON shows them.
+    /// As it stands once its huge pages are split.
+    pub fn after_splitting(self) -> Self {
+        Self { mixed_huge: Bytes::ZERO, stranded: Bytes::ZERO, ..self }
+    }
+
+    /// The bands as JSON shows them, without merged pages.
     pub fn age_ranges(&self) -> Vec<AgeRange> {
         let ends = self.ages.iter().skip(1).map(|next| Some(next.at_least.as_secs_f64()));
         let range = |(band, to_seconds): (&Band, _)| AgeRange {
             from_seconds: band.at_least.as_secs_f64(),
             to_seconds,
-            bytes: band.bytes,
+            bytes: band.bytes
+                - if band.at_least.is_zero() { self.footprint.merged } else { Bytes::ZERO },
         };
         self.ages.iter().zip(ends.chain([None])).map(range).collect()
     }

@@ -1,12 +1,17 @@
 //! One pass over a target's page tables.
 
 use std::io;
+use std::sync::Arc;
 
 use super::reading::Footprint;
-use crate::linux::maps::{self, Addresses, Backing, span};
+use crate::linux::ksm;
+use crate::linux::maps::{self, Addresses, Backing, Mapping, span};
+use crate::linux::meminfo::huge_page_size;
 use crate::linux::pagemap::{PageState, Pagemap};
-use crate::linux::process::Exited;
-use crate::target::{AddressSpace, Target};
+use crate::linux::process::{Exited, Process};
+use crate::linux::root::Root;
+use crate::targets::{AddressSpace, Target};
+use crate::units::Bytes;
 
 /// Visits each run of pages, with its address space, and adds them up.
 pub fn survey(
@@ -22,12 +27,90 @@ pub fn survey(
             (true, None) => {}
             (false, _) => surveyed?,
         }
+        if let Some(vm) = target.vm() {
+            footprint.size -= vm.unplugged(&space.mappings)?.unwrap_or_default();
+        }
     }
     Ok(footprint)
 }
 
 pub fn footprint(target: &Target) -> io::Result<Footprint> {
     survey(target, |_, _, _| {})
+}
+
+/// Whether KSM has merged any of its pages. Before Linux 5.19 this walks the page tables.
+pub fn has_merged(target: &Target) -> io::Result<bool> {
+    if ksm::saved(&Root::host()) == Bytes::ZERO {
+        return Ok(false);
+    }
+    let by_walking =
+        |it: &AddressSpace| ksm::merged(&it.process, &it.mappings).is_ok_and(|it| it.0 > 0);
+    Ok(target
+        .memory()?
+        .iter()
+        .any(|it| ksm::has_merged(&it.process).unwrap_or_else(|| by_walking(it))))
+}
+
+/// The part of one mapping that one huge page would cover.
+pub struct Block {
+    pub process: Arc<Process>,
+    /// From its first resident page to its last.
+    pub addresses: Addresses,
+    pub resident: Bytes,
+    pub is_huge: bool,
+    /// Its mapping, if that is a private one of a file.
+    pub private_file: Option<Mapping>,
+}
+
+/// The blocks that have anything in memory, in address order.
+pub fn resident_blocks(target: &Target) -> io::Result<Vec<Block>> {
+    let mut blocks: Vec<Block> = Vec::new();
+    survey(target, |AddressSpace { process, mappings }, run, state| {
+        let mapping = &mappings[mappings.partition_point(|it| it.addresses.end <= run.start)];
+        for part in by_block(run).filter(|_| state != PageState::Swapped) {
+            let first = block_of(part.start).max(mapping.addresses.start);
+            let same =
+                |it: &&mut Block| Arc::ptr_eq(&it.process, process) && it.addresses.start >= first;
+            match blocks.last_mut().filter(same) {
+                Some(block) => {
+                    block.resident += span(&part);
+                    block.addresses.end = part.end;
+                }
+                None => blocks.push(Block {
+                    process: process.clone(),
+                    resident: span(&part),
+                    addresses: part,
+                    is_huge: state == PageState::Huge,
+                    private_file: (mapping.backing == Backing::PrivateFile)
+                        .then(|| mapping.clone()),
+                }),
+            }
+        }
+    })?;
+    Ok(blocks)
+}
+
+pub fn block_of(address: u64) -> u64 {
+    address - address % huge_size().0
+}
+
+pub fn by_block(run: Addresses) -> impl Iterator<Item = Addresses> {
+    let next = move |start: u64| {
+        (start < run.end).then(|| start..run.end.min(block_of(start) + huge_size().0))
+    };
+    std::iter::successors(next(run.start), move |piece| next(piece.end))
+}
+
+pub fn huge_size() -> Bytes {
+    huge_page_size().unwrap_or(Bytes::mib(2))
+}
+
+pub fn huge_page_at(start: u64) -> Addresses {
+    start..start + huge_size().0
+}
+
+pub fn is_mostly_shared_file(ram: &[Mapping]) -> bool {
+    maps::share_backed_by(ram, Backing::SharedFile) > 0.5
 }
 
 fn survey_space(
@@ -37,10 +120,20 @@ fn survey_space(
 ) -> io::Result<()> {
     let pagemap = Pagemap::open(&space.process)?;
     let mut shared = Vec::new();
+    let is_ram_in_a_file = is_mostly_shared_file(&space.mappings);
     for mapping in space.mappings.iter().filter(|mapping| mapping.backing != Backing::Hugetlb) {
         footprint.size += span(&mapping.addresses);
+        // Beside ordinary RAM, it would count as cold memory that eviction cannot reach.
+        if mapping.backing == Backing::SharedFile && !is_ram_in_a_file {
+            continue;
+        }
         shared.extend((mapping.backing == Backing::Shared).then(|| mapping.clone()));
         pagemap.scan(&mapping.addresses, |run, state| {
+            // A file's huge pages cannot be collapsed again, so nothing tries to keep them whole.
+            let state = match (state, mapping.backing) {
+                (PageState::Huge, Backing::PrivateFile) => PageState::Present,
+                _ => state,
+            };
             match state {
                 PageState::Swapped => footprint.swapped += span(&run),
                 PageState::Present => footprint.resident += span(&run),
@@ -52,6 +145,7 @@ fn survey_space(
             visit(space, run, state);
         })?;
     }
+    footprint.merged += ksm::merged(&space.process, &space.mappings)?;
     if !shared.is_empty() {
         footprint.shared = true;
         let [swapped] = maps::smaps_totals(&space.process, ["Swap"], &shared)?;

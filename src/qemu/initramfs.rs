@@ -11,15 +11,16 @@ use anyhow::Result;
 use cpio::NewcBuilder;
 
 use super::kernel::Kernel;
-use super::lab::Lab;
+use super::launch::Hardware;
 use super::modules;
 
-const DRIVERS: [&str; 7] = [
+const DRIVERS: [&str; 8] = [
     "virtio_pci",
     "virtio_mmio",
     "virtio_console",
     "virtio_rng",
     "virtio_blk",
+    "virtio_balloon",
     "9pnet_virtio",
     "9p",
 ];
@@ -34,7 +35,19 @@ const RESERVED: [&str; 3] = ["/run/host", "/run/lab", "/run/tmp"];
 /// They name places that the guest cannot write to, or does not have.
 const HOST_ONLY_VARIABLES: [&str; 3] = ["TMPDIR", "XDG_RUNTIME_DIR", "PATH"];
 
-pub fn write(to: &File, lab: &Lab, kernel: &Kernel) -> Result<()> {
+/// What the guest's scripts are to do. `Lab` says what each field means.
+pub struct Job<'a> {
+    pub hardware: &'a Hardware,
+    pub command: &'a [OsString],
+    pub directory: &'a Path,
+    pub writable: &'a [PathBuf],
+    pub init: Option<&'a Path>,
+    pub overlay: bool,
+    pub root_image: bool,
+    pub swap: bool,
+}
+
+pub fn write(to: &File, job: &Job, kernel: &Kernel) -> Result<()> {
     let mut archive = Archive { out: BufWriter::new(to), entries: 0 };
     for dir in ["bin", "dev", "drivers", "lab", "proc", "sys"] {
         archive.add(dir, libc::S_IFDIR, &[])?;
@@ -43,9 +56,9 @@ pub fn write(to: &File, lab: &Lab, kernel: &Kernel) -> Result<()> {
     archive.add("init", libc::S_IFREG, include_bytes!("guest/init"))?;
     archive.add("lab/supervise", libc::S_IFREG, include_bytes!("guest/supervise"))?;
     archive.add("lab/modprobe", libc::S_IFREG, include_bytes!("guest/modprobe"))?;
-    archive.add("lab/job", libc::S_IFREG, &job(lab, kernel)?)?;
+    archive.add("lab/job", libc::S_IFREG, &settings(job, kernel)?)?;
     if let Some(dir) = &kernel.modules {
-        for (place, file) in modules::load_order(dir, &drivers(lab))?.iter().enumerate() {
+        for (place, file) in modules::load_order(dir, &drivers(job))?.iter().enumerate() {
             let name = format!("drivers/{place:02}-{}.ko", modules::name(file));
             archive.add(&name, libc::S_IFREG, &modules::read(file)?)?;
         }
@@ -53,12 +66,12 @@ pub fn write(to: &File, lab: &Lab, kernel: &Kernel) -> Result<()> {
     Ok(cpio::newc::trailer(archive.out)?.flush()?)
 }
 
-fn drivers(lab: &Lab) -> Vec<&'static str> {
+fn drivers(job: &Job) -> Vec<&'static str> {
     let mut drivers = [&DRIVERS[..], &["overlay"]].concat();
-    if lab.root_image.is_some() {
+    if job.root_image {
         drivers.extend(IMAGE_FILESYSTEMS);
     }
-    if lab.hardware.nested {
+    if job.hardware.nested {
         drivers.extend(["kvm_amd", "kvm_intel"]);
     }
     drivers
@@ -81,23 +94,23 @@ impl<W: Write> Archive<W> {
 }
 
 /// Shell variables for the scripts in `guest/`. A list is a string of quoted words, for `eval`.
-fn job(lab: &Lab, kernel: &Kernel) -> Result<Vec<u8>> {
+fn settings(job: &Job, kernel: &Kernel) -> Result<Vec<u8>> {
     let flag = |on: bool| if on { b"yes".to_vec() } else { Vec::new() };
     let path = |path: Option<&Path>| path.map(|it| it.as_os_str().as_bytes().to_vec());
     let modules = kernel.modules.as_deref().map(fs::canonicalize).transpose()?;
     let settings = [
-        ("command", words(&lab.command)),
+        ("command", words(job.command)),
         ("environment", words(environment())),
         ("search_path", env::var_os("PATH").unwrap_or_default().as_bytes().to_vec()),
-        ("directory", lab.directory.as_os_str().as_bytes().to_vec()),
-        ("writable", words(&lab.writable)),
-        ("uncovered", words(uncovered(lab))),
+        ("directory", job.directory.as_os_str().as_bytes().to_vec()),
+        ("writable", words(job.writable)),
+        ("uncovered", words(uncovered(job))),
         ("modules", path(modules.as_deref()).unwrap_or_default()),
-        ("init", path(lab.init.as_deref()).unwrap_or_default()),
-        ("overlay", flag(lab.overlay)),
-        ("root_image", flag(lab.root_image.is_some())),
-        ("swap", flag(lab.swap.is_some())),
-        ("foreign", flag(!lab.hardware.machine.arch().is_native() && lab.root_image.is_none())),
+        ("init", path(job.init).unwrap_or_default()),
+        ("overlay", flag(job.overlay)),
+        ("root_image", flag(job.root_image)),
+        ("swap", flag(job.swap)),
+        ("foreign", flag(!job.hardware.machine.arch().is_native() && !job.root_image)),
     ];
     let line =
         |(name, value): (&str, Vec<u8>)| [name.as_bytes(), b"=", &quote(&value), b"\n"].concat();
@@ -111,8 +124,8 @@ fn environment() -> impl Iterator<Item = OsString> {
 }
 
 /// The directories that the command names but the guest's own mounts would hide.
-fn uncovered(lab: &Lab) -> Vec<PathBuf> {
-    let named = lab.command.iter().map(Path::new).chain([lab.directory.as_path()]);
+fn uncovered(job: &Job) -> Vec<PathBuf> {
+    let named = job.command.iter().map(Path::new).chain([job.directory]);
     let top = |path: &Path| {
         let below = |covered| {
             Some(Path::new(covered).join(path.strip_prefix(covered).ok()?.iter().next()?))

@@ -86,7 +86,7 @@ impl Lab {
         self.check()?;
         let logs = Logs::new(self.console.as_deref())?;
         let archive = tempfile::tempfile().context("cannot make a temporary file")?;
-        initramfs::write(&archive, self, kernel)?;
+        initramfs::write(&archive, &self.job(), kernel)?;
         let swap = self.swap.map(swap_disk).transpose()?;
 
         let mut files = logs.files().to_vec();
@@ -101,6 +101,19 @@ impl Lab {
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(logs.qemu_errors()?);
         let package = self.hardware.machine.arch().qemu_package();
         Ok(Prepared { command, package, logs, inputs: swap.into_iter().chain([archive]).collect() })
+    }
+
+    fn job(&self) -> initramfs::Job<'_> {
+        initramfs::Job {
+            hardware: &self.hardware,
+            command: &self.command,
+            directory: &self.directory,
+            writable: &self.writable,
+            init: self.init.as_deref(),
+            overlay: self.overlay,
+            root_image: self.root_image.is_some(),
+            swap: self.swap.is_some(),
+        }
     }
 
     fn vm(&self, image: &Path, file: impl Fn(&str) -> PathBuf) -> Vm {

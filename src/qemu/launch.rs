@@ -87,6 +87,10 @@ pub struct Hardware {
     pub host_node: Option<u32>,
     /// Lets the guest run KVM guests itself.
     pub nested: bool,
+    /// Gives the guest a balloon, and QEMU a QMP socket at this path.
+    pub balloon: Option<PathBuf>,
+    /// Under emulation, the most that QEMU keeps of translated code. By default that is 1 GiB.
+    pub code_cache: Option<Bytes>,
 }
 
 impl Hardware {
@@ -104,6 +108,8 @@ impl Hardware {
             nodes,
             host_node: None,
             nested: false,
+            balloon: None,
+            code_cache: None,
         }
     }
 
@@ -225,8 +231,10 @@ impl Vm {
     fn add_processors(&self, qemu: &mut Command) {
         let Hardware { name, cpus, threads_per_core: threads, .. } = &self.hardware;
         let (accel, cpu) = self.hardware.accel_and_cpu();
+        let cache = self.hardware.code_cache.filter(|_| self.hardware.accel == Accel::Tcg);
+        let accel = cache.map_or(accel.into(), |size| format!("{accel},tb-size={}", size.0 >> 20));
         qemu.arg("-name").arg(option("guest=", name, ",debug-threads=on"));
-        qemu.args(["-machine", &self.hardware.machine_option(), "-accel", accel, "-cpu", cpu]);
+        qemu.args(["-machine", &self.hardware.machine_option(), "-accel", &accel, "-cpu", cpu]);
         let sockets = self.hardware.sockets();
         let cores = cpus / threads.saturating_mul(sockets).max(1);
         qemu.arg("-smp").arg(format!("{cpus},sockets={sockets},cores={cores},threads={threads}"));
@@ -261,6 +269,11 @@ impl Vm {
         qemu.args(["-serial", "chardev:console"]);
         // Without it a guest's first getrandom() can block for seconds.
         qemu.arg("-device").arg(format!("virtio-rng-{bus}"));
+        if let Some(socket) = &self.hardware.balloon {
+            qemu.arg("-device").arg(format!("virtio-balloon-{bus},id=balloon0"));
+            qemu.arg("-chardev").arg(option("socket,id=qmp,path=", socket, ",server=on,wait=off"));
+            qemu.args(["-mon", "chardev=qmp,mode=control"]);
+        }
         if !self.ports.is_empty() {
             qemu.arg("-device")
                 .arg(format!("virtio-serial-{bus},max_ports={}", self.ports.len() + 1));

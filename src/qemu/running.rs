@@ -17,10 +17,13 @@ use crate::units::show_duration;
 const POLL_EVERY: Duration = Duration::from_millis(25);
 
 /// Even a nested guest on a busy emulator has booted by then.
-const LONGEST_BOOT: Duration = Duration::from_secs(600);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// A kernel that is booting prints often, so one that has gone silent has hung.
+const BOOT_SILENCE_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// The command's status counts even if the guest then fails to power off.
-const LONGEST_SHUTDOWN: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Enough for a panic's reason, registers and call trace.
 const LAST_LINES: usize = 60;
@@ -106,6 +109,12 @@ impl Running {
         tail(&self.logs.control).starts_with("started")
     }
 
+    /// Zero until the guest first prints.
+    fn console_silence(&self) -> Duration {
+        let written = self.logs.console.metadata().ok().filter(|file| file.len() > 0);
+        written.and_then(|file| file.modified().ok()?.elapsed().ok()).unwrap_or_default()
+    }
+
     /// Passes on new output without waiting. Gives the command's exit status once it has ended,
     /// and an error with the console's last lines if the guest died first.
     pub fn poll(&mut self, stdout: &mut dyn Write, stderr: &mut dyn Write) -> Result<Option<u8>> {
@@ -118,7 +127,7 @@ impl Running {
             (Some(status), Some(_)) => Ok(Some(status)),
             (Some(status), None) => {
                 let waited = self.finished.get_or_insert_with(Instant::now).elapsed();
-                Ok((waited > LONGEST_SHUTDOWN).then_some(status))
+                Ok((waited > SHUTDOWN_TIMEOUT).then_some(status))
             }
             // That is what QEMU on x86 says of any file that lacks a kernel's header.
             (None, Some(_)) if tail(&self.logs.qemu_errors).contains("kernel too old") => {
@@ -137,8 +146,15 @@ impl Running {
                 Err(self.failure("the guest stopped before the command ended"))
             }
             (None, Some(_)) => Err(self.failure("the guest stopped before the command began")),
-            (None, None) if !self.booted() && self.started.elapsed() > LONGEST_BOOT => {
-                Err(self.overdue(LONGEST_BOOT))
+            (None, None) if !self.booted() && self.started.elapsed() > BOOT_TIMEOUT => {
+                Err(self.overdue(BOOT_TIMEOUT))
+            }
+            (None, None) if !self.booted() && self.console_silence() > BOOT_SILENCE_TIMEOUT => {
+                Err(self.failure(&format!(
+                    "the guest's boot hung: it printed nothing for {}\n\
+                     Under emulation, try --cpus 1.",
+                    show_duration(BOOT_SILENCE_TIMEOUT)
+                )))
             }
             (None, None) => Ok(None),
         }

@@ -17,7 +17,7 @@ use crate::linux::signals::Stop;
 use crate::units::Bytes;
 
 /// Under KVM the trial takes a second or two.
-const LONGEST_TRIAL: Duration = Duration::from_secs(10);
+const TRIAL_BOOT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// KVM if it boots `kernel`, or else emulation. The answer is kept until the host reboots.
 pub fn best_accel(kernel: &Kernel, arch: Arch, cache: &Cache, stop: &Stop) -> Result<Accel> {
@@ -38,7 +38,7 @@ pub fn best_accel(kernel: &Kernel, arch: Arch, cache: &Cache, stop: &Stop) -> Re
     let hardware =
         Hardware::new("overbook-trial", Machine::usual(arch), Accel::Kvm, Bytes::mib(512));
     let guest = Lab::new(hardware, ["true"]).prepare(kernel)?.start()?;
-    let outcome = guest.wait(LONGEST_TRIAL, stop, &mut io::sink(), &mut io::sink());
+    let outcome = guest.wait(TRIAL_BOOT_TIMEOUT, stop, &mut io::sink(), &mut io::sink());
     stop.check()?;
     if let Err(error) = &outcome {
         tracing::info!("KVM did not boot this kernel in a trial, so the guest is emulated");

@@ -71,6 +71,13 @@ fn every_mistake_is_reported_with_its_line() {
     }
     let in_qemu = "[guests]\nway = \"qemu\"\nmemory = \"1G\"\n[script]\ntwins = true";
     dry_run(GOOD.replace("[script]", in_qemu), &[]).exits(1, &["line 13: ", "cannot have a twin"]);
+    for (keys, says) in [
+        ("stay = '1m'", "Add arrive_every"),
+        ("arrive_every = '1s'", "need most_faults"),
+        ("arrive_every = '1s'\nmost_faults = 1\ncheck = 'true'", "Move its commands into run"),
+    ] {
+        dry_run(GOOD.replace("[script]", &format!("[script]\n{keys}")), &[]).exits(1, &[says]);
+    }
     dry_run(format!("version = 2\nnew_key = 1\n{GOOD}"), &[]).exits(1, &["Upgrade overbook"]);
 }
 
@@ -99,7 +106,7 @@ fn the_command_line_changes_parameters_rounds_and_arms() {
 fn every_arm_and_case_of_every_built_in_experiment_is_valid_at_every_scale() {
     let list = overbook(["bench", "list", "--json"]).succeeds().json();
     let experiments = list["experiments"].as_array().unwrap();
-    assert_eq!(experiments.len(), 6);
+    assert_eq!(experiments.len(), 10);
     for experiment in experiments {
         let file = overbook(["bench", "list", experiment["name"].as_str().unwrap()]).succeeds();
         let all = |key: &str, flag| -> Vec<&str> {
@@ -127,4 +134,22 @@ fn full_scale_has_the_sizes_of_the_published_reports() {
             assert!(text.contains(phrase), "no {phrase:?} in {text}");
         }
     }
+}
+
+#[test]
+fn a_mistake_in_a_set_value_names_the_flag_and_no_line() {
+    let file = GOOD.replace("[parameters]", "[parameters]\nspare = 1");
+    for (flag, says) in [
+        ("size=plenty", "not a number"),
+        ("size=3M", "too little memory"),
+        ("size={{ 1 +", "never closed"),
+        ("size={{ size }}", "depends on itself"),
+        ("sizr=1G", "Did you mean size?"),
+    ] {
+        let error = dry_run(&file, &["--set", "spare=2", "--set", flag])
+            .exits(1, &[&format!("error: --set {flag}: "), says]);
+        assert!(!error.stderr.contains("line"), "{}", error.stderr);
+    }
+    let own = dry_run(file.replace("size / 3", "size + 3"), &["--set", "size=2G"]);
+    assert!(!own.exits(1, &["mine.toml, line 8: "]).stderr.contains("--set"));
 }

@@ -94,6 +94,24 @@ fn one_plot_stands_alone_as_svg() {
 }
 
 #[test]
+fn the_settings_of_one_method_share_a_line_in_the_plot_of_freed_against_refaults() {
+    let arms = ["one", "two-slow", "two-fast"];
+    let mut lines = vec![
+        json!({"format": "overbook-bench", "version": 1}),
+        json!({"experiment": {"cases": [""], "arms": arms.map(|name| json!({"name": name}))}}),
+    ];
+    lines.extend(arms.iter().zip([0, 100, 50]).map(|(arm, freed)| {
+        json!({"run": {"arm": arm, "values": {"cold_freed_percent": freed, "refaults": freed}}})
+    }));
+    let dir = tempfile::tempdir().unwrap();
+    let text: String = lines.iter().map(|line| format!("{line}\n")).collect();
+    std::fs::write(dir.path().join("r.jsonl"), text).unwrap();
+    let svg = report(&dir, &["--plot", "freed-against-refaults"]).succeeds().stdout;
+    assert_eq!(svg.matches("<polyline").count(), 2, "{svg}");
+    assert!(svg.contains("points=\"294.0,172.0 536.0,52.0 \""), "{svg}");
+}
+
+#[test]
 fn stored_results_compare_arm_by_arm() {
     let dir = stored_result();
     let json = bench(&dir, &["compare", "r.jsonl#plain", "r.jsonl#faster", "--json"]).json();

@@ -1,4 +1,4 @@
-//! `bench run` for real: the six experiments at their smallest, and what goes wrong in a run.
+//! `bench run` for real: the experiments at their smallest, and what goes wrong in a run.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
@@ -173,6 +173,29 @@ fn multichase_overcommits_real_guests() {
 }
 
 #[test]
+fn overflow_tells_the_slowest_guest_apart() {
+    require!(is_root() && can_start_guests(), NEEDS_KVM);
+    let runs = tiny_chase("overflow --case random --arm overbook", "slowest_hops_per_second");
+    let [all, slowest] =
+        ["hops_per_second", "slowest_hops_per_second"].map(|it| value(&runs[0], it));
+    assert!(slowest <= all / 2.0 && runs[0]["remark"].is_null(), "{runs:?}");
+}
+
+#[test]
+fn a_limit_that_never_bound_is_owned_up_to() {
+    require!(is_root(), NEEDS_ROOT);
+    let bench = Bench::new(
+        r#"host = { memory = "1G" }
+        script = { run = "sleep 1; echo 5 ok" }
+        figures = [{ name = "n", pattern = '(\d+) ok' }]
+        arms = [{ name = "only" }]"#,
+    );
+    bench.run("mine.toml --rounds 1").succeeds();
+    let report = Finished::of(&mut bench.overbook("bench report r")).succeeds().stdout;
+    assert!(report.contains("the limit of 1 GiB never bound"), "{report}");
+}
+
+#[test]
 fn ebizzy_has_the_stat_columns() {
     require!(is_root(), NEEDS_ROOT);
     let runs = tiny("ebizzy --case light", "processes", "records_per_second");
@@ -192,6 +215,48 @@ fn density_measures_guests_against_their_twins() {
         assert!(value(&run, "guests_fit") <= 3.0 && value(&run, "deaths") == 0.0, "{run}");
         assert!(value(&run, "memory_mib") <= 72.0, "{run}");
     }
+}
+
+#[test]
+fn linux_guests_of_the_fleet_do_their_work() {
+    require!(is_root() && has_memcached() && lab::available(), lab::NEEDS);
+    let run = &tiny("fleet --arm balloon", "QEMU", "guests_fit")[0];
+    assert_eq!(run["arrivals"].as_array().unwrap().len(), 3, "{run}");
+    for kind in ["get", "file", "sort"] {
+        assert!(value(run, &format!("faults_per_{kind}")) >= 0.0);
+        let is_timed = run["values"][format!("ms_per_{kind}")].is_number();
+        assert_eq!(is_timed, run["way"] == "QEMU with KVM", "{run}");
+    }
+}
+
+#[test]
+fn guests_arrive_until_they_fault_too_often() {
+    require!(is_root(), NEEDS_ROOT);
+    // Only a file on a disk can be dropped from the cache.
+    let on_disk = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let bench = Bench::new(&format!(
+        r#"guests = {{ count = 9 }}
+        arms = [{{ name = "only" }}]
+        figures = [{{ name = "faults_per_read" }}]
+        [script]
+        arrive_every = "1s"
+        most_faults = 2
+        prepare = """
+        cd {}; cp /bin/true $GUEST; sync $GUEST
+        cold() {{ dd if=$GUEST iflag=nocache count=0 status=none; ./$GUEST; }}"""
+        run = "if [ $GUEST -lt 3 ]; then timed nap 2 sleep 0.1; else timed read 1 cold; fi""#,
+        on_disk.path().display()
+    ));
+    let run = &runs(&bench.run("mine.toml --rounds 1").succeeds())[0];
+    let arrivals = run["arrivals"].as_array().unwrap();
+    let fits = |it: &&Value| it["faults_per_guest_second"].as_f64() <= Some(2.0);
+    let fit = arrivals.iter().take_while(fits).count();
+    assert!(fit >= 2 && arrivals.len() == fit + 1, "{run}");
+    assert_eq!(value(run, "guests_fit"), fit as f64);
+    assert!(value(run, "faults_per_read") >= 0.9 && value(run, "faults_per_nap") < 0.2, "{run}");
+    assert!(value(run, "ms_per_nap") >= 45.0, "{run}");
+    let plot = Finished::of(&mut bench.overbook("bench report r --plot faults-by-guests"));
+    assert!(plot.succeeds().stdout.contains("<polyline"));
 }
 
 #[test]
@@ -219,6 +284,20 @@ fn a_script_is_timed_against_its_twin_and_both_are_checked() {
     assert!(value(run, "twin_speed_percent") > 200.0, "the twin had far more to do: {run}");
     let log = bench.read("log");
     assert!(log == "1000\n1000000\n" || log == "1000000\n1000\n", "{log}");
+}
+
+#[test]
+fn a_script_with_a_twin_does_none_of_its_work_before_its_first_turn() {
+    require!(is_root(), NEEDS_ROOT);
+    let bench = Bench::new(
+        r#"arms = [{ name = "only" }]
+        [script]
+        twins = true
+        prepare = "if grep -q twin- /proc/self/cgroup; then sleep 0.5; touch both-ready; fi"
+        run = "test -e both-ready""#,
+    );
+    let run = &runs(&bench.run("mine.toml --rounds 1").succeeds())[0];
+    assert!(value(run, "twin_speed_percent") > 0.0, "{run}");
 }
 
 #[test]
@@ -340,7 +419,7 @@ fn arms_for_two_host_kernels_join_across_a_reboot() {
     ));
     bench.run("mine.toml").exits(0, &["old needs kernel 6.1"]);
     let program = crate::support::program::OVERBOOK;
-    let rebooted = "lab --kernel 6.1 --accel tcg --writable . --";
+    let rebooted = "lab --kernel 6.1 --accel tcg --cpus 1 --writable . --";
     let again = format!("{rebooted} {program} bench run mine.toml -o r --state-dir /run/state");
     Finished::of(&mut bench.overbook(&again)).succeeds();
     let text = Finished::of(&mut bench.overbook("bench report r")).succeeds().stdout;

@@ -84,8 +84,14 @@ fn rules_shield_their_vms_until_a_reload_lifts_them() {
 
     let mut daemon = Background::daemon("--cold-after 1s --config", &[config.path()]);
     daemon.wait_for_saving(&plain.target(), 56 * MIB);
-    let held = daemon.wait_for_reason(&floored.target(), "its floor");
-    assert!((28 * MIB..40 * MIB).contains(&bytes(&held, "resident")), "{held}");
+    // On cgroup v1 a step can overshoot. The reason is given before that is read back, and the
+    // status counts as resident what the step has left in the swap cache.
+    daemon.wait_for_row(&floored.target(), "resting at its floor", |row| {
+        let mapped = floored.size().saturating_sub(rollup(floored.guest.pid(), "Swap"));
+        row["decision"]["reason"].to_string().contains("down to its floor")
+            && bytes(row, "resident") >= 28 * MIB
+            && (28 * MIB..40 * MIB).contains(&mapped)
+    });
     assert_eq!(daemon.row(&excluded.target())["state"], "excluded");
     assert_eq!(rollup(excluded.guest.pid(), "Swap"), 0, "not even a sample is paged out");
 

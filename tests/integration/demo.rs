@@ -10,7 +10,7 @@ use crate::support::background::Background;
 use crate::support::guest::kernel_has_kvm;
 use crate::support::program::{Finished, OVERBOOK};
 use crate::support::vm::{NEEDS, TestVm, bytes, can_swap_guests, rollup};
-use crate::support::{PATIENCE, require, require_kvm, wait_until};
+use crate::support::{WAIT_TIMEOUT, require, require_kvm, wait_until};
 
 fn assert_saved_memory(results: &serde_json::Value) {
     let guests = results["guests"].as_array().unwrap();
@@ -20,7 +20,11 @@ fn assert_saved_memory(results: &serde_json::Value) {
         assert!(bytes(guest, "hot").abs_diff(truth) < before / 20, "{guest}");
         assert!(before - bytes(guest, "after") > (before - truth) * 4 / 5, "{guest}");
         assert!(guest["bad_pages"] == 0 && guest["checked_pages"].as_u64() > Some(0), "{guest}");
+        assert!(guest["speed_percent"].as_f64() > Some(0.0), "{guest}");
     }
+    let wake = &results["wake"];
+    assert!(bytes(wake, "asleep") < bytes(&guests[0], "true_hot") / 2, "{wake}");
+    assert!(wake["first_pass_seconds"].as_f64() > Some(0.0), "{wake}");
 }
 
 /// What a running demo has journalled: its cgroups and its swap file.
@@ -37,9 +41,9 @@ fn made_by(demo: &Background) -> Vec<PathBuf> {
 
 fn start_with_own_swap() -> (Background, Vec<PathBuf>, Vec<u32>) {
     let mut demo = Background::start(["demo", "--json", "--yes", "--swap-dir", "/var/tmp"]);
-    demo.wait_until("its guests", |demo| demo.children().len() == 3);
+    demo.wait_until("its guests", |demo| demo.children().len() == 6);
     let (made, guests) = (made_by(&demo), demo.children());
-    assert!(made.len() == 5 && made.iter().all(|path| path.exists()), "{made:?}");
+    assert!(made.len() == 8 && made.iter().all(|path| path.exists()), "{made:?}");
     (demo, made, guests)
 }
 
@@ -79,7 +83,7 @@ fn the_demo_alone_cleans_up_after_ctrl_c_and_undo_does_after_sigkill() {
 
     let (mut demo, made, guests) = start_with_own_swap();
     demo.kill();
-    wait_until("its guests have died", PATIENCE, || !guests.iter().any(is_running));
+    wait_until("its guests have died", WAIT_TIMEOUT, || !guests.iter().any(is_running));
     assert!(made.iter().all(|path| path.exists()));
     assert!(demo.undo().stdout.contains("undid swap file"));
     assert_gone(&demo, &made, &guests);

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use crate::support::background::Background;
 use crate::support::cgroup::{TestCgroup, unique};
-use crate::support::daemon::{Killed, http, is_installed, masks};
+use crate::support::daemon::{Killed, http, is_installed, let_status_expire, masks};
 use crate::support::guest::command_in;
 use crate::support::vm::{MIB, NEEDS, TestVm, bytes, can_swap_guests, rollup};
 use crate::support::{is_root, require, require_kvm};
@@ -112,12 +112,15 @@ fn vms_that_come_and_go_many_times_a_second_leave_nothing_behind() {
     };
     scope(|scope| (0..8).for_each(|seed| drop(scope.spawn(move || live_briefly(seed)))));
 
+    daemon.wait_until("all but one gone", |it| {
+        let log = it.log();
+        log.matches(": found").count() == log.matches(": gone").count() + 1
+    });
     daemon.wait_until("descriptors and threads as before", |it| {
         held(it).iter().zip(before).all(|(now, before)| *now <= before)
     });
     let log = daemon.log();
-    let [found, gone] = [": found", ": gone"].map(|word| log.matches(word).count());
-    assert!(gone >= 10 && found == gone + 1, "{log}");
+    assert!(log.matches(": gone").count() >= 10, "{log}");
     assert!(!log.contains("panicked") && !log.contains("warning"), "{log}");
     daemon.stop();
     steady.guest.assert_intact();
@@ -169,11 +172,10 @@ fn a_cgroup_that_is_frozen_or_vanishes_holds_up_only_its_own_vm() {
     assert_eq!((&row["state"], &row["fix"]), (&"blocked".into(), &"Thaw it first.".into()));
     let new_home = host.child("new-home");
     new_home.write("cgroup.procs", moved.guest.pid());
-    drop(std::mem::replace(&mut moved.cgroup, new_home));
-    // Which it sees first depends on whether it is reclaiming just then.
-    let taken_up =
-        |log: String| log.contains("its cgroup has been removed") || log.contains("has moved");
-    daemon.wait_until("the move noticed", |it| taken_up(it.log()));
+    let old_home = std::mem::replace(&mut moved.cgroup, new_home);
+    // Before Linux 6.13 a thread of KVM's stays behind, and the cgroup lasts as long as the VM.
+    let _ = fs::remove_dir(old_home.dir());
+    daemon.wait_for_log(&format!("{} alone: it has moved", moved.target()));
     let other = start("other");
     daemon.wait_for_saving(&other.target(), 56 * MIB);
 
@@ -183,10 +185,11 @@ fn a_cgroup_that_is_frozen_or_vanishes_holds_up_only_its_own_vm() {
         vm.guest.assert_intact();
     }
     daemon.stop();
+    drop(moved);
 }
 
 #[test]
-fn a_qemu_that_migrates_is_left_alone_until_it_has_stopped() {
+fn a_qemu_that_migrates_gets_its_memory_back_and_is_left_alone_until_it_has_stopped() {
     require_kvm!();
     require!(
         can_swap_guests() && is_installed("qemu-system-x86_64"),
@@ -199,6 +202,12 @@ fn a_qemu_that_migrates_is_left_alone_until_it_has_stopped() {
         "-accel kvm -S -nodefaults -display none -monitor stdio -m 256M -mem-prealloc".split(' '),
     );
     qemu.args(["-name", &format!("{name},debug-threads=on")]);
+    let data = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&data, vec![1; 128 * MIB as usize]).unwrap();
+    qemu.args([
+        "-device",
+        &format!("loader,file={},addr=0x200000,force-raw=on", data.path().display()),
+    ]);
     let mut qemu = Killed(qemu.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap());
     // Nobody reads from it, so the migration stays under way.
     let dir = tempfile::tempdir().unwrap();
@@ -206,10 +215,14 @@ fn a_qemu_that_migrates_is_left_alone_until_it_has_stopped() {
     let _listener = UnixListener::bind(&destination).unwrap();
     let mut monitor = |line: &str| writeln!(qemu.0.stdin.as_mut().unwrap(), "{line}").unwrap();
     let mut daemon = Background::daemon("--cold-after 1s", &[&host.target()]);
-    daemon.wait_for_row(&target, "found", |_| true);
+    daemon.wait_for_saving(&target, 128 * MIB);
 
     monitor(&format!("migrate -d unix:{}", destination.display()));
-    let blocked = daemon.wait_for_reason(&target, "migrating");
+    let blocked = daemon.wait_for_row(&target, "back in memory", |row| {
+        row["state"] == "blocked" && bytes(row, "swapped") < 4 * MIB
+    });
+    assert!(blocked["decision"]["reason"].to_string().contains("migrating"), "{blocked}");
+    assert!(bytes(&blocked, "warmed") > 100 * MIB, "{blocked}");
     let other = TestVm::start_in(host.child("other"), "--memory 64M --duty 0%");
     daemon.wait_for_saving(&other.target(), 56 * MIB);
     let later = daemon.row(&target);
@@ -232,6 +245,7 @@ fn reclaim_stops_within_a_round_when_a_cold_guest_turns_all_hot() {
     let target = vm.target();
     let mut daemon = Background::daemon("--cold-after 3s", &[&target]);
     daemon.wait_for_saving(&target, 128 * MIB);
+    let_status_expire();
 
     let (calm, out_before) = (vm.cgroup.refaults(), rollup(vm.guest.pid(), "Swap"));
     vm.guest.ask("duty 100%");

@@ -54,6 +54,7 @@ fn a_full_state_disk_lets_no_change_go_unjournalled() {
     shell(&format!("rm {state}/filler"));
     let mut daemon = Background::start(args);
     daemon.wait_for_log(": found");
+    daemon.wait_for_log("history is not being written");
     fill();
     config.write("reclaim = false\npack = true");
     daemon.signal(Signal::HUP);
@@ -80,7 +81,7 @@ fn a_process_that_gets_a_dead_vms_pid_is_not_touched() {
     daemon.wait_until("it packed", |_| masks(pid).len() > 1);
 
     // Stopped, so that it cannot see the one go before the other has come.
-    daemon.signal(Signal::STOP);
+    daemon.suspend();
     let journals = TempDir::new().unwrap();
     shell(&format!("cp -r {}/journal {}", daemon.state_dir().display(), journals.path().display()));
     drop(guest);

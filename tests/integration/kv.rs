@@ -54,6 +54,8 @@ fn a_changed_value_is_caught_and_only_hot_keys_are_read() {
 
     server.ask("set overbook-59 0 0 8\r\n12345678");
     kv(&server, &format!("read {data}")).exits(1, &["1 of 200", "overbook-59"]);
+    kv(&server, &format!("read {data} --requests 5")).succeeds();
+    kv(&server, &format!("read {data} --requests 5 --first-request 15")).exits(1, &["1 of 5"]);
     let report = kv(&server, &format!("verify {data}")).exits(1, &["2 of 1000"]).json();
     assert_eq!(report["phases"][0]["wrong"], 2);
 }

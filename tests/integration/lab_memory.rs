@@ -3,7 +3,12 @@
 //! Each test here boots one kernel, and runs checks from the modules below in it.
 
 mod host;
+mod huge_pages;
+mod idle;
+mod ksm;
+mod microvm;
 mod obstacles;
+mod overflow;
 mod real_qemu;
 mod reclaim;
 mod tracking;
@@ -32,7 +37,10 @@ const TWO_NODES: &str =
 fn linux_6_1_is_blind_to_guests_so_they_are_sampled() {
     require!(lab::available(), lab::NEEDS);
     let own = [
+        "huge_pages::a_dry_run_leaves_them_in_memory_and_whole",
+        "huge_pages::khugepaged_does_not_make_them_look_hot",
         "obstacles::a_frozen_vm_is_left_alone",
+        "reclaim::swap_ins_that_kvm_does_for_a_vm_in_a_shared_cgroup_are_counted",
         "obstacles::missing_full_or_forbidden_swap_is_named",
         "obstacles::swappiness_zero_is_overridden_or_named",
         "tracking::blind_aging_is_refused_for_a_guest_but_serves_a_process",
@@ -44,7 +52,12 @@ fn linux_6_1_is_blind_to_guests_so_they_are_sampled() {
 fn linux_6_12_ages_guests_under_the_mmu_lock() {
     require!(lab::available(), lab::NEEDS);
     let own = [
+        "huge_pages::a_dry_run_leaves_them_in_memory_and_whole",
+        "ksm::a_daemon_goes_by_address_once_pages_are_merged",
+        "microvm::swap_ins_are_counted_for_the_cgroup_and_not_for_the_process",
         "obstacles::protected_memory_stays",
+        "reclaim::a_guest_that_is_bound_to_a_node_is_warmed_there",
+        "reclaim::a_shortage_does_not_wait_for_the_end_of_a_short_window",
         "obstacles::swappiness_zero_is_overridden_or_named",
         "tracking::bands_of_different_age_show_apart",
         "tracking::huge_pages_are_measured_in_base_pages_and_stay_huge",
@@ -56,6 +69,7 @@ fn linux_6_12_ages_guests_under_the_mmu_lock() {
 fn linux_7_3_ages_guests_without_the_lock() {
     require!(lab::available(), lab::NEEDS);
     let own = [
+        "microvm::swap_ins_are_counted_for_the_cgroup_and_not_for_the_process",
         "obstacles::missing_full_or_forbidden_swap_is_named",
         "reclaim::the_daemon_takes_cold_memory_and_leaves_an_all_hot_guest_alone",
         "tracking::a_cgroup_of_processes_is_measured_with_its_children",
@@ -64,6 +78,42 @@ fn linux_7_3_ages_guests_without_the_lock() {
         "tracking::under_lockdown_guests_are_sampled",
     ];
     boot("7.3", TWO_NODES, &[&ON_EVERY_KERNEL, &own]);
+}
+
+#[test]
+#[ignore = "takes minutes, and an idle machine: an emulator that is kept waiting cannot thrash"]
+fn linux_6_12_overflows_under_a_limit_on_a_node_and_on_the_host() {
+    require!(lab::available(), lab::NEEDS);
+    let checks = ["overflow::on_a_node", "overflow::on_the_host", "overflow::under_a_limit"];
+    boot("6.12", &TWO_NODES.replace("256M", "512M"), &[&checks]);
+}
+
+const ONE_NODE: &str = "--memory 1G --swap 256M --cpus 1";
+
+#[test]
+fn the_idle_page_bitmap_measures_guests_without_swap() {
+    require!(lab::available(), lab::NEEDS);
+    let checks = [
+        "idle::a_command_beside_a_daemon_takes_its_turn",
+        "idle::a_dry_run_changes_nothing",
+        "idle::assess_needs_no_swap_unless_it_is_told_to_sample",
+        "idle::doctor_offers_it_after_a_self_test",
+        "idle::firecracker_is_measured_unasked_and_never_reclaimed",
+        "idle::working_sets_are_within_two_points_or_in_the_range",
+    ];
+    boot(&lab::own_kernel(), "--memory 1G --cpus 1", &[&checks]);
+}
+
+#[test]
+fn the_idle_page_bitmap_names_the_pages_to_take() {
+    require!(lab::available(), lab::NEEDS);
+    let checks = [
+        "idle::cold_pages_are_freed_and_hot_ones_stay_even_under_compaction",
+        "idle::huge_pages_stay_whole_until_memory_is_short",
+        "idle::the_daemon_follows_a_hot_set_that_drifts",
+        "ksm::merged_pages_stay_whatever_the_tracker",
+    ];
+    boot(&lab::own_kernel(), ONE_NODE, &[&checks]);
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used, clippy::print_stderr)]
 
+mod assess;
+mod balloon;
 mod bench_compare;
 mod bench_files;
 mod bench_report;
@@ -10,13 +12,19 @@ mod config;
 mod demo;
 mod faults;
 mod faults_lab;
+mod fit;
+mod fit_hooks;
+mod history;
 mod kv;
 mod lab;
 mod lab_memory;
+mod labels;
 mod library;
 mod metrics;
 mod microvm;
 mod numbers;
+mod overflow;
+mod ownership;
 mod packing;
 mod packing_lab;
 mod probe;
@@ -26,6 +34,10 @@ mod search;
 mod service;
 mod stat;
 mod support;
+mod swap_lab;
 mod topology;
 mod usage;
+mod vms_lab;
+mod vms_snapshot;
+mod wake;
 mod wss;

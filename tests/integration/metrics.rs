@@ -15,7 +15,7 @@ use crate::support::daemon::{Killed, http, in_repository, is_installed};
 use crate::support::guest::{Guest, command_in};
 use crate::support::program::{Finished, OVERBOOK};
 use crate::support::vm::{MIB, TestVm, can_swap_guests};
-use crate::support::{PATIENCE, require, require_kvm, wait_until};
+use crate::support::{WAIT_TIMEOUT, require, require_kvm, wait_until};
 
 const NEEDS: &str = "this needs Prometheus, root, /dev/kvm and swap";
 
@@ -39,7 +39,7 @@ impl Prometheus {
         let log = dir.path().join("log");
         let server = Killed(command.stderr(File::create(&log).unwrap()).spawn().unwrap());
         let log = || fs::read_to_string(&log).unwrap();
-        wait_until("Prometheus is ready", PATIENCE, || log().contains("ready to receive"));
+        wait_until("Prometheus is ready", WAIT_TIMEOUT, || log().contains("ready to receive"));
         let listening = regex_lite::Regex::new(r"127\.0\.0\.1:[1-9]\d*").unwrap();
         let url = format!("http://{}", listening.find(&log()).unwrap().as_str());
         Self { _server: server, url, _dir: dir }
@@ -49,7 +49,7 @@ impl Prometheus {
     #[track_caller]
     fn query(&self, query: &str, least: usize) -> Vec<Value> {
         let mut results = Vec::new();
-        wait_until(&format!("{query} has results"), PATIENCE, || {
+        wait_until(&format!("{query} has results"), WAIT_TIMEOUT, || {
             let mut promtool = Command::new("promtool");
             promtool.args(["query", "instant", "-o", "json", &self.url, query]);
             results = Finished::of(&mut promtool).succeeds().json().as_array().unwrap().clone();
@@ -77,6 +77,13 @@ fn lint(address: &str) -> String {
 fn each_alert_fires_for_its_fault_and_not_without() {
     require!(is_installed("promtool"), "this needs Prometheus");
     let cases = in_repository("tests/fixtures/alerts-test.yml");
+    Finished::of(Command::new("promtool").args(["test", "rules", &cases])).succeeds();
+}
+
+#[test]
+fn the_recording_rules_give_the_lowest_recent_ratio_of_the_hosts_that_answer() {
+    require!(is_installed("promtool"), "this needs Prometheus");
+    let cases = in_repository("tests/fixtures/recording-rules-test.yml");
     Finished::of(Command::new("promtool").args(["test", "rules", &cases])).succeeds();
 }
 

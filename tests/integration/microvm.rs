@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::support::guest::{Guest, can_start_guests, kernel_has_kvm};
-use crate::support::program::{command, overbook};
+use crate::support::program::{Finished, OVERBOOK, command, overbook};
 use crate::support::{is_root, require, require_kvm, wait_until};
 
 const MIB: u64 = 1 << 20;
@@ -197,6 +197,20 @@ fn an_impossible_guest_is_bad_usage() {
     ] {
         overbook(["load", "microvm"].into_iter().chain(args.split(' '))).exits(2, &[cause]);
     }
+}
+
+#[test]
+fn without_kvm_only_the_command_that_has_no_kvm_advises_it() {
+    require!(is_root(), "hiding /dev/kvm needs root");
+    let without_kvm = |args: &str| {
+        let hide = r#"[ ! -e /dev/kvm ] || mount --bind /dev/null /dev/kvm; exec "$@""#;
+        let mut command = std::process::Command::new("unshare");
+        command.args(["--mount", "sh", "-ec", hide, "sh", OVERBOOK]).args(args.split(' '));
+        Finished::of(&mut command)
+    };
+    without_kvm("load microvm --memory 16M --duration 1s").exits(1, &["--no-kvm"]);
+    let chase = without_kvm("load chase --microvm --arena 16M --duration 1s").exits(1, &[]);
+    assert!(!chase.stderr.contains("--no-kvm"), "{chase:?}");
 }
 
 #[test]

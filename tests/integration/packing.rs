@@ -11,8 +11,8 @@ use crate::support::guest::{Guest, can_start_guests};
 use crate::support::packing::{
     NEEDS, TestCpuset, can_pack, mask, packed, pin, slice, thread_named, threads,
 };
+use crate::support::process::TestProcess;
 use crate::support::program::{Finished, overbook};
-use crate::support::puppet::Puppet;
 use crate::support::{require, require_kvm};
 
 /// Longer than the packer takes to notice what someone else has done.
@@ -81,33 +81,33 @@ fn a_pinned_vcpu_stays_put_and_a_killed_packer_is_undone() {
 /// A packed process, some of whose threads an admin has pinned.
 struct Scene {
     packer: Background,
-    puppet: Puppet,
+    process: TestProcess,
     pins: Vec<(u32, Vec<u32>)>,
     children: Vec<u32>,
 }
 
 impl Scene {
     fn packed() -> Self {
-        let mut puppet = Puppet::start();
+        let mut process = TestProcess::start();
         // One pin is the very mask that the packer will give.
-        let pins = vec![(puppet.thread(), last_cpu()), (puppet.thread(), packed())];
+        let pins = vec![(process.thread(), last_cpu()), (process.thread(), packed())];
         pins.iter().for_each(|(tid, cpus)| pin(*tid, cpus));
-        let mut packer = Background::packer(&[&puppet.target()]);
-        packer.wait_for_mask(&[puppet.pid(), puppet.thread()], &packed());
-        Self { packer, puppet, pins, children: Vec::new() }
+        let mut packer = Background::packer(&[&process.target()]);
+        packer.wait_for_mask(&[process.pid(), process.thread()], &packed());
+        Self { packer, process, pins, children: Vec::new() }
     }
 
     /// A thread and a child inherit the narrow mask, and the admin pins another thread.
     fn go_on(&mut self) {
-        self.puppet.thread();
-        self.children.push(self.puppet.fork());
-        self.pins.push((self.puppet.thread(), last_cpu()));
+        self.process.thread();
+        self.children.push(self.process.fork());
+        self.pins.push((self.process.thread(), last_cpu()));
         pin(self.pins[self.pins.len() - 1].0, &last_cpu());
     }
 
     #[track_caller]
     fn assert_as_it_was(&self) {
-        for tid in [threads(self.puppet.pid()), self.children.clone()].concat() {
+        for tid in [threads(self.process.pid()), self.children.clone()].concat() {
             let pin = self.pins.iter().find(|(pinned, _)| *pinned == tid);
             let expected = pin.map_or_else(everything, |(_, cpus)| cpus.clone());
             assert_eq!(mask(tid), expected, "thread {tid}\n{}", self.packer.log());
@@ -123,7 +123,7 @@ fn only_packed_threads_get_the_longer_slice() {
         return eprintln!("skipped: this kernel has no slices for single threads");
     };
     let mut scene = Scene::packed();
-    let (packed_thread, about_20_ms) = (scene.puppet.pid(), 19_900_000..=20_000_000);
+    let (packed_thread, about_20_ms) = (scene.process.pid(), 19_900_000..=20_000_000);
     let is_long = |tid| about_20_ms.contains(&slice(tid).unwrap());
     scene.packer.wait_until("a long slice", |_| is_long(packed_thread));
     scene.go_on();
@@ -133,7 +133,7 @@ fn only_packed_threads_get_the_longer_slice() {
     });
     scene.packer.stop();
 
-    let mut packer = Background::packer(&["--slice", "0", &scene.puppet.target()]);
+    let mut packer = Background::packer(&["--slice", "0", &scene.process.target()]);
     packer.wait_for_mask(&[packed_thread], &packed());
     sleep(Duration::from_millis(200));
     assert_eq!(slice(packed_thread), Some(usual));
@@ -171,7 +171,7 @@ fn a_restart_does_not_take_its_old_masks_for_the_admins() {
     scene.go_on();
     scene.packer.restart();
     scene.packer.wait_for_mask(&scene.children, &everything());
-    scene.packer.wait_for_mask(&[scene.puppet.pid()], &packed());
+    scene.packer.wait_for_mask(&[scene.process.pid()], &packed());
     scene.packer.stop();
     scene.assert_as_it_was();
 }
@@ -180,7 +180,7 @@ fn a_restart_does_not_take_its_old_masks_for_the_admins() {
 fn a_burst_of_new_threads_widens_a_process_but_not_its_pinned_threads() {
     require!(can_pack(), NEEDS);
     let mut scene = Scene::packed();
-    let busy = [scene.puppet.busy_thread(), scene.puppet.busy_thread()];
+    let busy = [scene.process.busy_thread(), scene.process.busy_thread()];
     scene.packer.wait_until("more cores", |_| busy.iter().all(|tid| mask(*tid) != packed()));
     assert!(scene.pins.iter().all(|(tid, cpus)| mask(*tid) == *cpus));
     scene.packer.stop();
@@ -188,24 +188,46 @@ fn a_burst_of_new_threads_widens_a_process_but_not_its_pinned_threads() {
 }
 
 #[test]
+fn idle_threads_are_not_read_at_every_tick() {
+    require!(can_pack(), NEEDS);
+    let mut process = TestProcess::start();
+    let idle: Vec<u32> = (0..100).map(|_| process.thread()).collect();
+    let mut packer = Background::packer(&[&process.target()]);
+    packer.wait_for_mask(&idle, &packed());
+    let counters =
+        format!("/proc/{0}/task/{1}/io", packer.pid(), thread_named(packer.pid(), "pack"));
+    let reads = || {
+        let text = std::fs::read_to_string(&counters).unwrap();
+        text.lines().find_map(|line| line.strip_prefix("syscr: ")?.parse::<u32>().ok()).unwrap()
+    };
+    let before = reads();
+    sleep(Duration::from_secs(2));
+    // Every tick would make 4,000. One full check makes about 1,000.
+    assert!(reads() - before < 2000, "{} reads", reads() - before);
+    let busy = [process.busy_thread(), process.busy_thread()];
+    packer.wait_until("more cores", |_| busy.iter().all(|tid| mask(*tid) != packed()));
+    packer.stop();
+}
+
+#[test]
 fn a_real_time_thread_is_not_packed() {
     require!(can_pack(), NEEDS);
-    let mut puppet = Puppet::start();
-    let real_time = puppet.thread();
+    let mut process = TestProcess::start();
+    let real_time = process.thread();
     let chrt = Finished::of(Command::new("chrt").args(["-f", "-p", "1", &real_time.to_string()]));
     require!(chrt.status == Some(0), "real-time scheduling is not allowed here");
-    let mut packer = Background::packer(&[&puppet.target()]);
-    packer.wait_for_mask(&[puppet.pid()], &packed());
+    let mut packer = Background::packer(&[&process.target()]);
+    packer.wait_for_mask(&[process.pid()], &packed());
     assert_eq!(mask(real_time), everything());
 }
 
 #[test]
 fn a_dry_run_says_where_and_moves_nothing() {
     require!(can_pack(), NEEDS);
-    let puppet = Puppet::start();
-    let mut packer = Background::packer(&["--dry-run", &puppet.target()]);
+    let process = TestProcess::start();
+    let mut packer = Background::packer(&["--dry-run", &process.target()]);
     packer.wait_until("a decision", |packer| packer.log().contains("would be on CPUs"));
-    assert_eq!(mask(puppet.pid()), everything());
+    assert_eq!(mask(process.pid()), everything());
     packer.stop();
 }
 
@@ -214,14 +236,14 @@ pub fn cpuset_tree_is_narrowed_and_put_back() {
     let parent = TestCpuset::new();
     let child = parent.child();
     let before = (parent.cpus(), child.cpus());
-    let mut puppet = Puppet::start_in(&child.0);
+    let mut process = TestProcess::start_in(&child.0);
     let mut packer = Background::packer(&[&parent.target(), &child.target()]);
     packer.wait_until("a narrow cpuset", |_| parent.cpus() != before.0);
-    packer.wait_for_mask(&[puppet.pid()], &packed());
+    packer.wait_for_mask(&[process.pid()], &packed());
 
-    let busy = [puppet.busy_thread(), puppet.busy_thread()];
+    let busy = [process.busy_thread(), process.busy_thread()];
     packer.wait_until("more cores", |_| mask(busy[0]) != packed());
-    puppet.rest();
+    process.rest();
     packer.stop();
     assert_eq!((parent.cpus(), child.cpus()), before);
 
@@ -249,41 +271,41 @@ fn a_cgroup_with_a_pinned_thread_is_packed_around_it() {
     require!(can_pack() && TestCpuset::available(), "this needs root, two big cores and cpusets");
     let cgroup = TestCpuset::new();
     let before = cgroup.cpus();
-    let mut puppet = Puppet::start_in(&cgroup.0);
-    let pinned = puppet.thread();
+    let mut process = TestProcess::start_in(&cgroup.0);
+    let pinned = process.thread();
     pin(pinned, &last_cpu());
     let mut packer = Background::packer(&[&cgroup.target()]);
-    packer.wait_for_mask(&[puppet.pid()], &packed());
+    packer.wait_for_mask(&[process.pid()], &packed());
     assert_eq!((cgroup.cpus(), mask(pinned)), (before, last_cpu()));
     packer.stop();
-    assert_eq!([puppet.pid(), pinned].map(mask), [everything(), last_cpu()]);
+    assert_eq!([process.pid(), pinned].map(mask), [everything(), last_cpu()]);
 }
 
 #[test]
 fn a_cpuset_that_the_admin_rewrites_stays_as_written() {
     require!(can_pack() && TestCpuset::available(), "this needs root, two big cores and cpusets");
     let cgroup = TestCpuset::new();
-    let puppet = Puppet::start_in(&cgroup.0);
+    let process = TestProcess::start_in(&cgroup.0);
     let mut packer = Background::packer(&[&cgroup.target()]);
-    packer.wait_for_mask(&[puppet.pid()], &packed());
+    packer.wait_for_mask(&[process.pid()], &packed());
     let written = last_cpu()[0].to_string();
     cgroup.set_cpus(&written);
     sleep(NOTICE);
     packer.stop();
-    assert_eq!((cgroup.cpus(), mask(puppet.pid())), (written, last_cpu()));
+    assert_eq!((cgroup.cpus(), mask(process.pid())), (written, last_cpu()));
 }
 
 #[test]
 fn a_process_is_packed_when_it_joins_a_cgroup_and_freed_when_it_leaves() {
     require!(can_pack(), NEEDS);
     let (cgroup, elsewhere) = (TestCgroup::new(), TestCgroup::new());
-    let resident = Puppet::start_in(cgroup.dir());
+    let resident = TestProcess::start_in(cgroup.dir());
     let mut packer = Background::packer(&[&cgroup.target()]);
     packer.wait_for_mask(&[resident.pid()], &packed());
-    let puppet = Puppet::start_in(cgroup.dir());
-    packer.wait_for_mask(&threads(puppet.pid()), &packed());
-    puppet.move_to(elsewhere.dir());
-    packer.wait_for_mask(&threads(puppet.pid()), &everything());
+    let process = TestProcess::start_in(cgroup.dir());
+    packer.wait_for_mask(&threads(process.pid()), &packed());
+    process.move_to(elsewhere.dir());
+    packer.wait_for_mask(&threads(process.pid()), &everything());
     packer.stop();
 }
 

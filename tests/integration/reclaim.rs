@@ -1,14 +1,16 @@
 //! `reclaim` and `warm`, on real KVM guests and a real memcached.
 
+use std::process::Stdio;
 use std::time::Duration;
 
 use crate::support::background::Background;
 use crate::support::cgroup::TestCgroup;
+use crate::support::daemon::Killed;
 use crate::support::guest::command_in;
 use crate::support::memcached::{Memcached, has_memcached};
 use crate::support::program::{Finished, overbook};
 use crate::support::vm::{MIB, NEEDS, TestVm, bytes, can_swap_guests, rollup};
-use crate::support::{require, require_kvm};
+use crate::support::{WAIT_TIMEOUT, require, require_kvm, wait_until};
 
 /// Reclaims, and checks the shares of cold memory freed and of hot pages that faulted back.
 #[track_caller]
@@ -35,8 +37,10 @@ fn scattered_base_pages_give_up_their_cold_part_and_warm_brings_it_back() {
     assert!(row["stopped_by"].as_str().unwrap().starts_with("cgroup "), "{row}");
     assert!((352 * MIB..=392 * MIB).contains(&vm.cgroup.charge()), "{}", vm.cgroup.charge());
 
+    vm.run("warm --keep-free 128M --strict").exits(1, &["is still in swap"]);
+
     vm.cgroup.write(vm.cgroup.limit_file(), 4096 * MIB);
-    assert_eq!(bytes(&vm.row("warm"), "swapped"), 0);
+    assert_eq!(bytes(&vm.row("warm --strict"), "swapped"), 0);
     assert!(rollup(vm.guest.pid(), "Rss") >= vm.size());
     assert!(
         vm.cgroup.stat("inactive_anon") > vm.cold() * 4 / 5,
@@ -115,7 +119,9 @@ fn a_shared_cgroup_is_never_reclaimed_as_a_whole() {
     let vm = TestVm::start("--memory 64M --hot 10%");
     let mut stranger = command_in(&[vm.cgroup.dir()], "sleep").arg("600").spawn().unwrap();
     let comm = || std::fs::read_to_string(format!("/proc/{}/comm", stranger.id())).unwrap();
-    crate::support::wait_until("it has joined", crate::support::PATIENCE, || comm() == "sleep\n");
+    crate::support::wait_until("it has joined", crate::support::WAIT_TIMEOUT, || {
+        comm() == "sleep\n"
+    });
     let refused = vm.run("reclaim --older-than 1s --tracker sample");
     stranger.kill().unwrap();
     stranger.wait().unwrap();
@@ -140,12 +146,13 @@ fn memcached_gives_up_the_items_that_are_not_read() {
     let cgroup = TestCgroup::new();
     let server = Memcached::start_in(&[cgroup.dir()], &["-m", "1024"]);
     let items = "--keys 200000 --value-size 2000";
-    Finished::of(&mut server.kv(&format!("fill {items} --threads 2"))).succeeds();
+    // Two writers' items share pages by chance, which makes up to twice as many pages hot.
+    Finished::of(&mut server.kv(&format!("fill {items} --threads 1"))).succeeds();
     let hot = format!("read {items} --hot 20% --run-length 1000 --access ordered");
     let mut reader = server.kv(&format!("{hot} --duration 10m")).spawn().unwrap();
     // Long enough for three rounds of the hot items, however busy the machine is.
     let began = std::time::Instant::now();
-    crate::support::wait_until("they were read", crate::support::PATIENCE, || {
+    crate::support::wait_until("they were read", crate::support::WAIT_TIMEOUT, || {
         server.stat("get_hits") > 120_000
     });
     let window = format!("{}ms", began.elapsed().as_millis().max(2000));
@@ -158,4 +165,36 @@ fn memcached_gives_up_the_items_that_are_not_read() {
     eprintln!("{before} to {after}: {}", run.succeeds().stdout);
     assert!(before - after > before * 4 / 5 * 3 / 4);
     Finished::of(&mut server.kv(&format!("verify {items} --threads 4"))).succeeds();
+}
+
+#[test]
+fn memory_that_a_target_gives_up_by_itself_is_not_claimed() {
+    require!(can_swap_guests(), NEEDS);
+    let parent = TestCgroup::new();
+    let start = |name, hot| {
+        TestVm::start_in(parent.child(name), &format!("--no-kvm --memory 128M --hot {hot}"))
+    };
+    let (_stays, leaves) = (start("stays", "100%"), start("leaves", "1%"));
+    let mut reclaim =
+        Background::start(["reclaim", "--older-than", "4s", "--json", &parent.target()]);
+    reclaim.wait_until("its sample taken", |_| rollup(leaves.guest.pid(), "Swap") > 0);
+    drop(leaves);
+    let row = reclaim.finish().succeeds().json()["targets"][0].take();
+    assert!(bytes(&row, "resident") > 250 * MIB && bytes(&row, "freed") < 8 * MIB, "{row}");
+}
+
+#[test]
+fn zeros_that_the_kernel_drops_from_huge_pages_count_as_freed() {
+    require!(can_swap_guests(), NEEDS);
+    let cgroup = TestCgroup::new();
+    // Its buffer is all zeros, and it waits for ever to write that.
+    let mut dd = command_in(&[cgroup.dir()], "dd");
+    dd.args(["if=/dev/zero", "bs=128M", "count=1"]).env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
+    let dd = Killed(dd.stdout(Stdio::piped()).spawn().unwrap());
+    let resident = || rollup(dd.0.id(), "Anonymous");
+    wait_until("its buffer is filled", WAIT_TIMEOUT, || resident() >= 128 * MIB);
+    let target = format!("pid:{}", dd.0.id());
+    let run = overbook(["reclaim", "--older-than", "1s", "--tracker", "probe", "--json", &target]);
+    let row = run.succeeds().json()["targets"][0].take();
+    assert!(resident() < 32 * MIB && bytes(&row, "freed") > 90 * MIB, "{row}");
 }

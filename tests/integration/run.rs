@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use rustix::process::Signal;
-
 use crate::support::background::Background;
 use crate::support::cgroup::TestCgroup;
-use crate::support::vm::{MIB, NEEDS, TestVm, can_swap_guests};
+use crate::support::daemon::{ConfigFile, let_status_expire};
+use crate::support::vm::{MIB, NEEDS, TestVm, bytes, can_swap_guests, rollup};
 use crate::support::{require, require_kvm};
 
 #[test]
@@ -19,11 +18,8 @@ fn guests_are_served_as_they_come_and_an_all_hot_one_loses_nothing() {
     let mut daemon = Background::start(["run", "--cold-after", "2s", &host.target()]);
     daemon.wait_for_log("nothing more is cold");
 
-    // Until it has filled its RAM even its hot set is idle, and would rightly be taken.
-    daemon.signal(Signal::STOP);
+    // Until it has filled its RAM even its hot set is idle, and must not be taken for cold.
     let mut late = TestVm::start_in(host.child("late"), "--memory 512M --hot 20%");
-    late.lap();
-    daemon.signal(Signal::CONT);
     let goal = late.size() - late.cold() * 9 / 10;
     daemon.wait_until("its cold memory gone", |_| late.cgroup.charge() < goal);
     assert!(late.hot_refaulted() < 0.03, "{}", daemon.log());
@@ -70,7 +66,8 @@ fn memory_that_is_seldom_used_is_watched_for_longer_and_stays() {
         vm.guest.ask(&format!("touch {from}% {}%", from + 1));
         std::thread::sleep(Duration::from_millis(80));
     };
-    let mut daemon = Background::start(["run", "--cold-after", "1s", &target]);
+    // The kernel would count what is read ahead as refaults.
+    let mut daemon = Background::start(["run", "--cold-after", "1s", "--no-wake", &target]);
     daemon.wait_until("its cold memory gone", |_| {
         go_on(&mut vm);
         vm.cgroup.charge() < goal
@@ -109,4 +106,73 @@ fn a_dry_run_says_what_it_would_do_and_takes_nothing() {
     std::thread::sleep(Duration::from_secs(2));
     daemon.stop();
     assert!(vm.cgroup.charge() > vm.size());
+    assert_eq!(rollup(vm.guest.pid(), "Swap"), 0, "its sample is put back");
+}
+
+#[test]
+fn what_is_surely_cold_goes_while_the_rest_keeps_coming_back() {
+    require!(can_swap_guests(), NEEDS);
+    let mut vm = TestVm::start("--memory 400M --hot 4M --layout contiguous --duty 0%");
+    let (goal, target) = (vm.size() * 2 / 5, vm.target());
+    vm.guest.ask("touch 24% 25%");
+    // The budget is for a minute, so it is raised as much as the clock is sped up.
+    let config = ConfigFile::new("cold-after = '2s'\nrefault-budget = '12%'");
+    let mut daemon = Background::daemon(&format!("--config {}", config.path()), &[&target]);
+    // Its first quarter is used band by band, and the last band only after the 15th window.
+    let mut bands = (0..100).map(|turn| f64::from(turn * 37 % 100) / 4.0);
+    daemon.wait_until("its cold memory gone", |daemon| {
+        let from = bands.next().unwrap_or_else(|| panic!("it waited:\n{}", daemon.log()));
+        vm.guest.ask(&format!("touch {from}% {}%", from + 0.25));
+        vm.guest.ask("touch 24% 25%");
+        std::thread::sleep(Duration::from_millis(300));
+        vm.cgroup.charge() < goal
+    });
+    daemon.stop();
+    let before = vm.cgroup.refaults();
+    vm.guest.ask("touch 0% 25%");
+    let taken_in_error = (vm.cgroup.refaults() - before) * 4096;
+    assert!(taken_in_error < 5 * MIB, "{taken_in_error}: {}", daemon.log());
+    vm.guest.assert_intact();
+}
+
+#[test]
+fn a_limit_counts_from_the_moment_it_is_set_and_a_size_too_large_for_it_does_not() {
+    require!(can_swap_guests(), NEEDS);
+    let vm = TestVm::start("--memory 256M --duty 0%");
+    let mut daemon = Background::daemon("--cold-after 1h --keep-free 2G", &[&vm.target()]);
+    daemon.wait_for_row(&vm.target(), "a window open", |row| row["measured"] == true);
+    let is_short_under = |limit: u64| {
+        vm.cgroup.write(vm.cgroup.limit_file(), limit * MIB);
+        let_status_expire();
+        let rounds = || daemon.status()["daemon"]["rounds"].as_u64().unwrap();
+        let goal = rounds() + 2;
+        crate::support::wait_until("two rounds", crate::support::WAIT_TIMEOUT, || rounds() >= goal);
+        daemon.status()["host"]["short"].to_string().contains("cgroup")
+    };
+    assert_eq!([1024, 2200, 280, 1024].map(is_short_under), [false, true, true, false]);
+    daemon.stop();
+}
+
+#[test]
+fn a_pause_forgets_neither_split_huge_pages_nor_what_was_reclaimed() {
+    require!(can_swap_guests(), NEEDS);
+    let host = TestCgroup::new();
+    host.write(host.limit_file(), 512 * MIB);
+    let mut vm = TestVm::start_in(host.child("vm"), "--memory 256M --hot 20% --pages thp");
+    let (huge, target) = (vm.huge(), vm.target());
+    let mut daemon = Background::daemon("--cold-after 1s --keep-free 384M", &[&target]);
+    daemon.wait_for_saving(&target, 128 * MIB);
+    let paused = daemon.ask(&["pause", "--json", &target]).succeeds().json()["targets"][0].take();
+    assert!(vm.huge() < huge / 4 && bytes(&paused, "reclaimed") >= 128 * MIB, "{paused}");
+
+    host.write(host.limit_file(), 4096 * MIB);
+    vm.guest.ask("hot 100%");
+    vm.guest.assert_intact();
+    daemon.ask(&["resume", &target]).succeeds();
+    let row = daemon.wait_for_row(&target, "collapsing", |row| {
+        row["last_action"]["action"] == "collapse huge pages"
+    });
+    daemon.wait_until("its huge pages whole again", |_| vm.huge() >= huge * 9 / 10);
+    assert_eq!(row["reclaimed_bytes"], paused["reclaimed_bytes"]);
+    daemon.stop();
 }

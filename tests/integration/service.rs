@@ -16,7 +16,7 @@ use crate::support::cgroup::TestCgroup;
 use crate::support::daemon::{ConfigFile, Killed, in_repository, is_installed};
 use crate::support::program::{Finished, OVERBOOK, command, overbook};
 use crate::support::vm::{MIB, NEEDS, TestVm, bytes, can_swap_guests, rollup};
-use crate::support::{PATIENCE, is_root, require, require_kvm, wait_until};
+use crate::support::{WAIT_TIMEOUT, is_root, require, require_kvm, wait_until};
 
 #[test]
 fn status_tells_what_the_kernel_would_and_follows_memory_that_comes_back() {
@@ -60,10 +60,10 @@ fn a_pause_stops_reclaim_at_once_outlasts_a_restart_and_spares_the_others() {
     let (target, swapped) = (vm.target(), || rollup(vm.guest.pid(), "Swap"));
     let mut daemon = Background::daemon("--cold-after 1s", &[&host.target()]);
     daemon.wait_for_saving(&target, 32 * MIB);
-    daemon.ask(&["warm", &target]).exits(0, &["will reclaim", "overbook pause"]);
+    daemon.ask(&["warm", "--for", "1s", &target]).exits(0, &["alone for 1s"]);
     daemon.wait_for_saving(&target, 32 * MIB);
 
-    let paused = daemon.ask(&["pause", "--json", &target, "vm:no-such"]).exits(1, &["no target"]);
+    let paused = daemon.ask(&["pause", "--json", &target, "pid:1"]).exits(1, &["no target"]);
     let at_the_pause = swapped();
     assert_eq!(paused.json()["targets"][0]["state"], "paused");
     sleep(Duration::from_secs(1));
@@ -84,6 +84,39 @@ fn a_pause_stops_reclaim_at_once_outlasts_a_restart_and_spares_the_others() {
     daemon.ask(&["pause", "--for", "1s", &host.target()]).succeeds();
     daemon.wait_for_log("the pause is over");
     daemon.wait_for_saving(&target, 32 * MIB);
+    daemon.stop();
+}
+
+#[test]
+fn a_pause_needs_neither_the_daemon_nor_the_vm_and_a_shorter_one_does_not_end_it() {
+    require!(can_swap_guests(), NEEDS);
+    let vm = TestVm::start("--memory 16M --duty 0%");
+    let target = vm.target();
+    let mut daemon = Background::daemon("--cold-after 1h", &[&target]);
+    daemon.ask(&["pause", "vm:to-come"]).exits(0, &["starts later"]);
+    daemon.stop();
+    daemon.ask(&["pause", "--for", "2h", &target, "vm:later"]).exits(0, &["no daemon is running"]);
+    daemon.restart();
+    daemon.wait_for_socket();
+    let shorter = daemon.ask(&["pause", "--for", "1s", &target]).succeeds().stdout;
+    assert!(shorter.contains("already paused for another 1h 59m"), "{shorter}");
+    assert_eq!(daemon.row(&target)["state"], "paused");
+
+    daemon.ask(&["resume", "vm:later"]).succeeds();
+    daemon.ask(&["resume", "vm:later"]).exits(1, &["no target"]);
+    assert_eq!(daemon.status()["daemon"]["pending_pauses"], serde_json::json!(["vm:to-come"]));
+    daemon.stop();
+}
+
+#[test]
+fn status_says_that_a_daemon_is_stopped() {
+    require!(is_root(), "the daemon needs root");
+    let nothing = TestCgroup::new();
+    let mut daemon = Background::daemon("", &[&nothing.target()]);
+    daemon.suspend();
+    let asked = daemon.ask(&["status"]);
+    daemon.signal(Signal::CONT);
+    asked.exits(1, &["did not answer", &format!("kill -CONT {}", daemon.pid())]);
     daemon.stop();
 }
 
@@ -119,7 +152,7 @@ fn systemd_is_told_of_readiness_life_reloads_and_the_end() {
     let (nothing, dir) = (TestCgroup::new(), TempDir::new().unwrap());
     let (socket, log) = (dir.path().join("notify"), dir.path().join("log"));
     let (systemd, journal) = (UnixDatagram::bind(&socket).unwrap(), File::create(&log).unwrap());
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    systemd.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     let stream = journal.metadata().map(|it| format!("{}:{}", it.dev(), it.ino())).unwrap();
     // Longer than a socket's path may be.
     let state = dir.path().join("s".repeat(120));
@@ -174,7 +207,7 @@ impl Terminal {
     #[track_caller]
     fn wait_for(&self, phrases: &[&str]) -> String {
         let mut screen = String::new();
-        wait_until(&format!("the screen shows {phrases:?}"), PATIENCE, || {
+        wait_until(&format!("the screen shows {phrases:?}"), WAIT_TIMEOUT, || {
             sleep(Duration::from_millis(200));
             screen = self.tmux(&["capture-pane", "-p"]);
             phrases.iter().all(|phrase| screen.contains(phrase))
@@ -206,6 +239,10 @@ fn top_follows_a_daemon_at_any_size_and_gives_the_terminal_back() {
     assert!(!narrow.contains("WHY"), "{narrow}");
     terminal.tmux(&["send-keys", "Down"]);
     terminal.wait_for(&[&format!("{}  pid", names[1]), "2 of 2"]);
+    terminal.tmux(&["send-keys", "/", &names[0], "Enter", "Enter"]);
+    let pane = terminal.wait_for(&[&first, "1 of 1", "EVENTS", "found: pid", "PEAK"]);
+    assert!(!pane.contains("TARGET"), "{pane}");
+    terminal.tmux(&["send-keys", "Enter"]);
     for (width, height, shown) in [("1", "1", ""), ("30", "8", "TARGET"), ("180", "50", "WHY")] {
         terminal.tmux(&["resize-window", "-x", width, "-y", height]);
         terminal.wait_for(&[shown]);
@@ -231,7 +268,7 @@ fn top_without_a_daemon_measures_and_takes_nothing() {
     let shell = doomed.tmux(&["display", "-p", "#{pane_pid}"]);
     let top = fs::read_to_string(format!("/proc/{0}/task/{0}/children", shell.trim())).unwrap();
     drop(doomed);
-    wait_until("top has ended with its terminal", PATIENCE, || {
+    wait_until("top has ended with its terminal", WAIT_TIMEOUT, || {
         fs::read_link(format!("/proc/{}/exe", top.trim())).is_err()
     });
     overbook(["top", &vm.target()]).exits(2, &["needs a terminal"]);

@@ -57,6 +57,8 @@ tables! {
         pub kernel: Option<Setting>,
         pub disk: Option<Setting>,
         pub append: Option<Setting>,
+        pub balloon: Option<Setting>,
+        pub code_cache: Option<Setting>,
         pub arguments: Option<Setting>,
     }
 
@@ -75,6 +77,8 @@ tables! {
         pub arrive_every: Option<Setting>,
         pub keep_speed: Option<Setting>,
         pub stop_below: Option<Setting>,
+        pub wake: Option<Setting>,
+        pub neighbour: Option<Setting>,
     }
 
     pub struct Script {
@@ -83,6 +87,10 @@ tables! {
         pub check: Option<Setting>,
         pub speed_pattern: Option<Setting>,
         pub speed_unit: String,
+        pub prepare_unmanaged: Option<Setting>,
+        pub arrive_every: Option<Setting>,
+        pub most_faults: Option<Setting>,
+        pub stay: Option<Setting>,
         pub twins: Option<Setting>,
     }
 
@@ -111,6 +119,7 @@ tables! {
         pub optional: bool,
         pub parameters: Parameters,
         pub overbook: Option<Setting>,
+        pub config: Option<Setting>,
         pub senpai: Option<Senpai>,
         pub setup: Option<Setting>,
         pub teardown: Option<Setting>,

@@ -1,5 +1,6 @@
 //! Experiment files: finding and reading one, and turning it into a plan with every value known.
 
+mod blame;
 mod file;
 mod formula;
 pub mod kernel;
@@ -29,8 +30,18 @@ macro_rules! built_in {
     };
 }
 
-pub const BUILT_IN: [(&str, &str); 6] =
-    built_in!("memcached", "spark", "multichase", "ebizzy", "density", "aging");
+pub const BUILT_IN: [(&str, &str); 10] = built_in!(
+    "memcached",
+    "spark",
+    "multichase",
+    "ebizzy",
+    "density",
+    "aging",
+    "wake",
+    "balloon",
+    "overflow",
+    "fleet"
+);
 
 pub struct Experiment {
     pub name: String,
@@ -47,13 +58,17 @@ struct Source {
 
 /// A mistake in an experiment file, with its line.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Mistake(String);
+#[error("{file}, line {line}: {what}")]
+struct Mistake {
+    file: String,
+    line: usize,
+    what: String,
+}
 
 impl Source {
     fn mistake(&self, at: Range<usize>, what: impl Display) -> anyhow::Error {
         let line = 1 + self.text.bytes().take(at.start).filter(|byte| *byte == b'\n').count();
-        Mistake(format!("{}, line {line}: {what:#}", self.name)).into()
+        Mistake { file: self.name.clone(), line, what: format!("{what:#}") }.into()
     }
 }
 

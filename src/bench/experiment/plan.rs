@@ -8,8 +8,8 @@ use toml::Spanned;
 
 use super::resolve::{CheckArguments, Resolver};
 use super::scope::Scope;
-use super::trial::{Trial, Work};
-use super::{DEFAULT_SCALE, Experiment, Need, file, formula, unknown};
+use super::trial::{Controller, Trial, Work};
+use super::{DEFAULT_SCALE, Experiment, Need, blame, file, formula, unknown};
 use crate::bench::figures;
 use crate::bench::record::{Arm, Figure};
 use crate::text::printable;
@@ -66,6 +66,13 @@ fn check_name(name: &str) -> Result<()> {
 
 impl Experiment {
     pub fn plan(&self, choices: &Choices, host: HostSize) -> Result<Plan> {
+        let with = |parameters: &[_]| self.work_out(&Choices { parameters, ..*choices }, host);
+        with(choices.parameters).map_err(|error| {
+            blame::name_flags(error, choices.parameters, |fewer| with(fewer).err())
+        })
+    }
+
+    fn work_out(&self, choices: &Choices, host: HostSize) -> Result<Plan> {
         let file = &self.file;
         self.check_names("case", &file.cases, |case| &case.name)?;
         self.check_names("arm", &file.arms, |arm| &arm.name)?;
@@ -91,7 +98,7 @@ impl Experiment {
         check_known("arm", &named_arms, arms.iter().map(|arm| arm.name.as_str()).collect())?;
         check_known("case", &named_cases, cases.iter().map(|case| case.name.as_str()).collect())?;
 
-        let mut trials = Vec::new();
+        let (mut trials, mut twins_ignored) = (Vec::new(), false);
         for case in &cases {
             let in_case = scaled.with(&case.parameters)?.with_given(choices.parameters)?;
             for arm in &arms {
@@ -103,11 +110,19 @@ impl Experiment {
                 let resolver = Resolver { experiment: self, scope, check_arguments };
                 let mut trial = resolver.trial(&case.name, arm, chosen)?;
                 if let Some((name, arguments)) = added.iter().find(|(name, _)| *name == arm.name) {
-                    let controller = resolver.overbook(&resolver.scope.expand(arguments)?, true);
-                    trial.controller = controller.with_context(|| format!("--arm {name}"))?;
+                    let words = resolver.overbook(&resolver.scope.expand(arguments)?, true);
+                    let arguments = words.with_context(|| format!("--arm {name}"))?;
+                    trial.controller = Controller::Overbook { arguments, config: None };
                 }
+                twins_ignored |= self.ignores_twins(&trial, &resolver.scope)?;
                 trials.push(trial);
             }
+        }
+        if twins_ignored {
+            tracing::warn!(
+                "these guests get no twins: they run the [script], and only the [chase] has them\n\
+                 For twins, use way = \"microvm\"."
+            );
         }
         let rounds = common.whole(&file.rounds, 1, MOST_ROUNDS)?;
         Ok(Plan {
@@ -187,6 +202,16 @@ impl Experiment {
         Ok(arms)
     }
 
+    /// Whether the `[chase]` asks for twins, but `trial` runs a `[script]` that has none.
+    fn ignores_twins(&self, trial: &Trial, scope: &Scope) -> Result<bool> {
+        match (&trial.work, &self.file.chase) {
+            (Work::Script(script), Some(chase)) if !script.twins => {
+                Ok(scope.get(&chase.get_ref().twins, str::parse)? == Some(true))
+            }
+            _ => Ok(false),
+        }
+    }
+
     /// The file's own figures, then those that every result shows.
     fn figures(&self, scope: &Scope, trials: &[Trial]) -> Result<Vec<Figure>> {
         let own = self.file.figures.iter().map(|figure| self.figure(figure, scope));
@@ -218,12 +243,10 @@ impl Experiment {
             None if own.pattern.is_some() || own.field.is_some() => {
                 Figure::new(&own.name, &own.name, "", None)
             }
-            None => {
+            None => figures::of_kind(&own.name).ok_or_else(|| {
                 let unknown = unknown("built-in figure", &own.name, figures::names());
-                return Err(mistake(format!(
-                    "{unknown}\nA figure of your own needs a pattern or a field."
-                )));
-            }
+                mistake(format!("{unknown}\nA figure of your own needs a pattern or a field."))
+            })?,
         };
         let better = scope.choice(&own.better)?.or(usual.better);
         let tolerance = scope.get(&own.tolerance, parse_share)?;

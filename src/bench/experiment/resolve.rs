@@ -1,6 +1,5 @@
 //! From the file's settings to one trial.
 
-use std::sync::Once;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -10,7 +9,9 @@ use toml::Spanned;
 use super::Experiment;
 use super::file;
 use super::scope::Scope;
-use super::trial::{Arrivals, Chase, Controller, Qemu, Reading, Script, Senpai, Trial, Way, Work};
+use super::trial::{
+    Arrivals, Chase, Controller, Fleet, Qemu, Reading, Script, Senpai, Trial, Way, Work,
+};
 use crate::load::guest::GuestSpec;
 use crate::qemu::arch::Arch;
 use crate::qemu::kernel::KernelSpec;
@@ -35,7 +36,7 @@ fn memory_size(text: &str) -> Result<Bytes> {
     let size = text.parse()?;
     ensure!(
         size >= SMALLEST_MEMORY,
-        "{size} is too little memory\nGive the unit, as in 512M, here and in any parameter or --set that it comes from."
+        "{size} is too little memory; the least is {SMALLEST_MEMORY}\nGive the unit, as in 512M, here and in any parameter or --set that it comes from."
     );
     Ok(size)
 }
@@ -76,12 +77,12 @@ impl Resolver<'_> {
         })
     }
 
-    pub fn overbook(&self, arguments: &str, chosen: bool) -> Result<Controller> {
+    pub fn overbook(&self, arguments: &str, chosen: bool) -> Result<Vec<String>> {
         let arguments = words(arguments)?;
         if chosen {
             (self.check_arguments)(&arguments)?;
         }
-        Ok(Controller::Overbook(arguments))
+        Ok(arguments)
     }
 
     fn controller(&self, arm: &file::Arm, chosen: bool) -> Result<Controller> {
@@ -92,8 +93,9 @@ impl Resolver<'_> {
                 Err(self.mistake(both, "an arm has overbook or senpai, not both"))
             }
             (Some(arguments), None) => {
-                let controller = self.overbook(&scope.text(arguments)?, chosen);
-                controller.map_err(|error| self.mistake(arguments, error))
+                let words = self.overbook(&scope.text(arguments)?, chosen);
+                let arguments = words.map_err(|error| self.mistake(arguments, error))?;
+                Ok(Controller::Overbook { arguments, config: scope.string(&arm.config)? })
             }
             // The defaults are the published ones.
             (None, Some(senpai)) => Ok(Controller::Senpai(Senpai {
@@ -149,11 +151,27 @@ impl Resolver<'_> {
         let keep_speed = scope.get(&chase.keep_speed, parse_share)?.unwrap_or(0.9);
         let stop_below = scope.get(&chase.stop_below, parse_share)?.unwrap_or(keep_speed);
         let every = scope.get(&chase.arrive_every, some_time)?;
+        let switch =
+            |setting| Ok::<_, anyhow::Error>(scope.get(setting, str::parse)?.unwrap_or(false));
+        let (twins, wake) = (every.is_some() || switch(&chase.twins)?, switch(&chase.wake)?);
+        if twins && wake {
+            return Err(self.mistake(
+                table,
+                "guests that wake have no twins, and do not arrive\nLeave one of them out.",
+            ));
+        }
         Ok(Chase {
             guest,
             warm_up: scope.get(&chase.warm_up, parse_duration)?.unwrap_or_default(),
             duration,
-            twins: every.is_some() || scope.get(&chase.twins, str::parse)?.unwrap_or(false),
+            twins,
+            wake,
+            neighbour: switch(&chase.neighbour)?,
+            collapse_share: if every.is_none() && stop_below == 0.0 && chase.stop_below.is_some() {
+                0.0
+            } else {
+                0.01
+            },
             arrivals: every.map(|every| Arrivals { every, keep_speed, stop_below }),
         })
     }
@@ -180,16 +198,6 @@ impl Resolver<'_> {
                 "a QEMU guest cannot have a twin\nLeave twins off, or use way = \"process\".";
             return Err(self.mistake(setting, cause));
         }
-        let chase_twins = file.chase.as_ref().map(|chase| &chase.get_ref().twins);
-        if !twins && scope.get(chase_twins.unwrap_or(&None), str::parse)? == Some(true) {
-            static SAID: Once = Once::new();
-            SAID.call_once(|| {
-                tracing::warn!(
-                    "these guests get no twins: they run the [script], and only the [chase] has them\n\
-                     For twins, use way = \"microvm\"."
-                );
-            });
-        }
         Ok(Script {
             prepare: scope.string(&script.prepare)?.unwrap_or_default(),
             run: scope.string(&script.run)?.ok_or_else(no_command)?,
@@ -197,10 +205,35 @@ impl Resolver<'_> {
             readings: found_in_output.map(reading).collect::<Result<_>>()?,
             speed_pattern: scope.get(&script.speed_pattern, pattern)?,
             speed_unit: script.speed_unit.clone(),
+            prepare_unmanaged: scope.get(&script.prepare_unmanaged, str::parse)?.unwrap_or(false),
             twins,
+            fleet: self.fleet(table, twins)?,
             memory,
             qemu: in_qemu.then(|| self.qemu(memory)).transpose()?,
         })
+    }
+
+    fn fleet(&self, table: &Spanned<file::Script>, twins: bool) -> Result<Option<Fleet>> {
+        let (scope, script) = (&self.scope, table.get_ref());
+        let most_faults = scope.whole(&script.most_faults, 1, u32::MAX)?;
+        let stay = scope.get(&script.stay, some_time)?;
+        let mistake = match (scope.get(&script.arrive_every, some_time)?, most_faults) {
+            (None, None) if stay.is_none() => return Ok(None),
+            (None, _) => "most_faults and stay are for guests that arrive\nAdd arrive_every.",
+            (Some(_), None) => {
+                "guests that arrive need most_faults\n\
+                 Give the major faults a second that each may take, such as 20."
+            }
+            _ if twins => "guests that arrive cannot have twins\nLeave one of them out.",
+            _ if scope.string(&script.check)?.is_some() => {
+                "guests that arrive repeat run until the end, and never come to check\n\
+                 Move its commands into run."
+            }
+            (Some(arrive_every), Some(most_faults)) => {
+                return Ok(Some(Fleet { arrive_every, most_faults, stay }));
+            }
+        };
+        Err(self.mistake(table, mistake))
     }
 
     fn qemu(&self, memory: Option<Bytes>) -> Result<Qemu> {
@@ -222,6 +255,8 @@ impl Resolver<'_> {
             },
             disk: scope.string(&file.qemu.disk)?.map(|disk| beside_file(disk.into())),
             numa_node: scope.whole(&file.qemu.numa_node, 0, 1023)?,
+            balloon: scope.get(&file.qemu.balloon, str::parse)?.unwrap_or(false),
+            code_cache: scope.get(&file.qemu.code_cache, memory_size)?,
             append: scope.string(&file.qemu.append)?,
             arguments: scope.get(&file.qemu.arguments, words)?.unwrap_or_default(),
         })

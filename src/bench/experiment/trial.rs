@@ -65,6 +65,12 @@ pub struct Chase {
     /// Whether speed is measured against twins. With arrivals it always is.
     pub twins: bool,
     pub arrivals: Option<Arrivals>,
+    /// A guest that stays under this share of its best speed has collapsed, and ends the run.
+    pub collapse_share: f64,
+    /// Whether the guests begin asleep in swap, and their first pass is timed.
+    pub wake: bool,
+    /// Whether a busy guest runs beside those that wake.
+    pub neighbour: bool,
 }
 
 /// Guests come one by one, to see how many fit.
@@ -85,10 +91,23 @@ pub struct Script {
     pub readings: Vec<Reading>,
     pub speed_pattern: Option<Regex>,
     pub speed_unit: String,
+    /// Whether the daemon stands still until `run` begins.
+    pub prepare_unmanaged: bool,
     /// Whether `run` is timed against twins, instead of being read for figures.
     pub twins: bool,
+    pub fleet: Option<Fleet>,
     pub memory: Option<Bytes>,
     pub qemu: Option<Qemu>,
+}
+
+/// Guests come one by one, and each repeats `run`.
+#[derive(Clone, Copy)]
+pub struct Fleet {
+    pub arrive_every: Duration,
+    /// The major faults a second that the guests may take, on average, for them to fit.
+    pub most_faults: u32,
+    /// The run lasts this long, whether they fit or not. Otherwise it ends once they do not.
+    pub stay: Option<Duration>,
 }
 
 /// How to find a figure in a script's output.
@@ -120,14 +139,20 @@ pub struct Qemu {
     pub disk: Option<PathBuf>,
     pub numa_node: Option<u32>,
     pub append: Option<String>,
+    pub balloon: bool,
+    pub code_cache: Option<Bytes>,
     pub arguments: Vec<String>,
 }
 
 /// What manages the guests, besides the kernel.
 pub enum Controller {
     None,
-    /// The arguments after `overbook run TARGET`.
-    Overbook(Vec<String>),
+    Overbook {
+        /// Those after `overbook run TARGET`.
+        arguments: Vec<String>,
+        /// The text of its config file.
+        config: Option<String>,
+    },
     Senpai(Senpai),
 }
 

@@ -2,53 +2,51 @@
 
 use anyhow::{Result, anyhow, bail};
 
-use super::{Imported, finite};
-use crate::bench::record::{Better, Figure, Values};
+use super::{Imported, finite, measured};
+use crate::bench::analysis::RunSet;
+use crate::bench::record::{Better, Figure};
 use crate::text::printable;
-
-fn single_figure(tool: &'static str, figure: Figure, values: Vec<f64>) -> Imported {
-    let runs = values.into_iter().map(|value| Values::from([(figure.name.clone(), value)]));
-    let runs = runs.collect();
-    Imported::one_set(tool, vec![figure], runs)
-}
 
 fn quote(line: &str) -> String {
     format!("\"{}\"", printable(line.trim().chars().take(40).collect::<String>()))
 }
 
 pub fn ebizzy(text: &str) -> Result<Option<Imported>> {
-    let mut values = Vec::new();
+    let figure = Figure::new("records_per_second", "throughput", "records/s", Some(Better::Higher));
+    let mut runs = RunSet::default();
     for (number, line) in (1..).zip(text.lines()) {
         let mut words = line.split_whitespace();
         if let (Some(count), Some(unit)) = (words.next(), words.next())
             && unit.eq_ignore_ascii_case("records/s")
             && count.starts_with(|c: char| c.is_ascii_digit())
         {
-            values.push(finite(count).ok_or_else(|| not_a_number(number, count))?);
+            let rate = finite(count).ok_or_else(|| not_a_number(number, count))?;
+            runs.add_run(measured(rate).map(|rate| (&*figure.name, rate)));
         }
     }
-    let figure = Figure::new("records_per_second", "throughput", "records/s", Some(Better::Higher));
-    Ok((!values.is_empty()).then(|| single_figure("ebizzy", figure, values)))
+    Ok((!runs.is_empty()).then(|| Imported::one_set("ebizzy", vec![figure], runs)))
 }
 
 /// Quiet multichase prints a bare number. With `-v` that number follows rows of samples.
 pub fn numbers(text: &str) -> Result<Imported> {
+    let (mut runs, mut title) = (RunSet::default(), None);
     if text.contains("one column per thread") {
-        let values = text.lines().filter_map(|line| finite(line.trim())).collect();
         let figure = Figure::new("latency_ns", "latency", "ns", Some(Better::Lower));
-        return Ok(single_figure("multichase", figure, values));
+        for latency in text.lines().filter_map(|line| line.trim().parse().ok()) {
+            runs.add_run(measured(latency).map(|latency| (&*figure.name, latency)));
+        }
+        return Ok(Imported::one_set("multichase", vec![figure], runs));
     }
-    let (mut values, mut title) = (Vec::new(), None);
     for (number, line) in (1..).zip(text.lines()) {
         let content = line.split('#').next().unwrap_or_default().trim();
         match finite(content) {
-            Some(value) => values.push(value),
+            Some(value) => runs.add_run([("", value)]),
             None if content.is_empty() => {}
-            None if values.is_empty() && is_title(content) => title = Some(number),
+            None if runs.is_empty() && is_title(content) => title = Some(number),
             None => bail!(not_a_number(number, content)),
         }
     }
-    let mut imported = single_figure("numbers", Figure::new("", "value", "", None), values);
+    let mut imported = Imported::one_set("numbers", vec![Figure::new("", "value", "", None)], runs);
     imported.notes.extend(title.map(|last| format!("the text up to line {last} is its title")));
     Ok(imported)
 }

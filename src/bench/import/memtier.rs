@@ -1,11 +1,14 @@
 //! memtier_benchmark's text and JSON. With `--run-count` it prints only the best run, the worst and
 //! the average, so the average stands as one run.
 
-use anyhow::{Context, Result};
-use serde_json::Value;
+use std::collections::BTreeMap;
 
-use super::{Imported, finite};
-use crate::bench::record::{Better, Figure, Values};
+use anyhow::{Context, Result};
+
+use super::json::{Documents, Outline};
+use super::{Imported, finite, measured};
+use crate::bench::analysis::RunSet;
+use crate::bench::record::{Better, Figure};
 
 const THROUGHPUT: &str = "ops_per_second";
 
@@ -22,29 +25,55 @@ fn figure_of(column: &str) -> Option<Figure> {
     }
 }
 
+/// What a table of totals stands for.
+#[derive(Clone, Copy, PartialEq)]
+enum Table {
+    Run,
+    BestOrWorst,
+    Average,
+}
+
 #[derive(Default)]
 struct Totals {
     figures: Vec<Figure>,
-    runs: Vec<Values>,
+    runs: RunSet,
     averaged: bool,
+    /// The average to come takes in a run whose throughput is a false zero.
+    average_has_a_zero: bool,
 }
 
 impl Totals {
-    fn add<'a>(&mut self, cells: impl Iterator<Item = (&'a str, Option<f64>)>) -> Option<()> {
-        let mut run = Values::new();
-        for (figure, value) in cells.filter_map(|(column, value)| figure_of(column).zip(value)) {
-            run.insert(figure.name.clone(), value);
+    /// `None` if there is no column for throughput.
+    fn add<'a>(
+        &mut self,
+        table: Table,
+        cells: impl Iterator<Item = (&'a str, Option<f64>)>,
+    ) -> Option<()> {
+        let mut run = BTreeMap::new();
+        for (figure, value) in cells.filter_map(|(name, value)| Some((figure_of(name)?, value))) {
+            run.insert(figure.name.clone(), value.and_then(measured));
             if !self.figures.contains(&figure) {
                 self.figures.push(figure);
             }
         }
-        run.contains_key(THROUGHPUT).then(|| self.runs.push(run))
+        let throughput = run.get_mut(THROUGHPUT)?;
+        if table == Table::BestOrWorst {
+            self.average_has_a_zero |= throughput.is_none();
+            return Some(());
+        }
+        if std::mem::take(&mut self.average_has_a_zero) && table == Table::Average {
+            *throughput = None;
+        }
+        self.averaged |= table == Table::Average;
+        self.runs.add_run(run.iter().filter_map(|(name, value)| Some((name.as_str(), (*value)?))));
+        Some(())
     }
 
-    fn finish(self) -> Option<Imported> {
+    fn finish(mut self) -> Option<Imported> {
         if self.runs.is_empty() {
             return None;
         }
+        self.figures.sort_by_key(|figure| figure.name != THROUGHPUT);
         let mut imported = Imported::one_set("memtier_benchmark", self.figures, self.runs);
         imported.notes.extend(self.averaged.then(|| {
             "an average over --run-count counts as one run, since the single runs are not in it; \
@@ -56,22 +85,27 @@ impl Totals {
 }
 
 pub fn text(text: &str) -> Result<Option<Imported>> {
-    let (mut totals, mut columns, mut extreme) = (Totals::default(), Vec::new(), false);
     let lower = text.to_ascii_lowercase();
+    if !lower.contains("ops/sec") {
+        return Ok(None);
+    }
+    let (mut totals, mut columns, mut table) = (Totals::default(), Vec::new(), Table::Run);
     for (number, line) in (1..).zip(lower.lines()) {
         match line.split_whitespace().collect::<Vec<_>>().as_slice() {
-            ["best" | "worst", "run", ..] => extreme = true,
-            ["aggregated", "average", ..] => totals.averaged = true,
+            ["best" | "worst", "run", ..] => table = Table::BestOrWorst,
+            ["aggregated", "average", ..] => table = Table::Average,
             ["type", names @ ..] if names.contains(&"ops/sec") => {
                 columns = names.to_vec();
                 // `p99 Latency` is one column, and so is a `Latency` on its own.
                 columns.dedup_by(|word, before| *word == "latency" && !before.ends_with("/sec"));
             }
-            ["totals", ..] if extreme => extreme = false,
             ["totals", cells @ ..] if !columns.is_empty() => {
-                let row = columns.iter().copied().zip(cells.iter().map(|cell| finite(cell)));
-                let added = (cells.len() == columns.len()).then(|| totals.add(row)).flatten();
-                added.with_context(|| {
+                let table = std::mem::replace(&mut table, Table::Run);
+                let row = columns.iter().copied().zip(cells.iter().map(|cell| cell.parse().ok()));
+                // `nan` is a number that was not measured. `1,234` is one that we cannot read.
+                let fits = cells.len() == columns.len()
+                    && row.clone().all(|(name, value)| name != "ops/sec" || value.is_some());
+                fits.then(|| totals.add(table, row)).flatten().with_context(|| {
                     format!("line {number}: these totals do not fit the table's heading")
                 })?;
             }
@@ -81,17 +115,21 @@ pub fn text(text: &str) -> Result<Option<Imported>> {
     Ok(totals.finish())
 }
 
-pub fn json(documents: &[Value]) -> Result<Option<Imported>> {
+pub fn json(documents: &Documents) -> Result<Option<Imported>> {
     let mut totals = Totals::default();
-    let sections = documents.iter().filter_map(Value::as_object).flatten();
-    for (title, section) in sections {
-        let averaged = title.starts_with("AGGREGATED");
-        if averaged || title == "ALL STATS" {
-            totals.averaged |= averaged;
-            let groups = [&section["Totals"], &section["Totals"]["Percentile Latencies"]];
-            let cells = groups.into_iter().filter_map(Value::as_object).flatten();
+    for document in documents.outlines() {
+        for (title, section) in document?.fields() {
+            let table = match title {
+                "ALL STATS" => Table::Run,
+                "BEST RUN RESULTS" | "WORST RUN RESULTS" => Table::BestOrWorst,
+                _ if title.starts_with("AGGREGATED") => Table::Average,
+                _ => continue,
+            };
+            let own = section.get("Totals");
+            let groups = [own, own.and_then(|own| own.get("Percentile Latencies"))];
+            let cells = groups.into_iter().flatten().flat_map(Outline::fields);
             totals
-                .add(cells.map(|(column, value)| (column.as_str(), value.as_f64())))
+                .add(table, cells.map(|(column, value)| (column, value.number())))
                 .context("its totals have no Ops/sec")?;
         }
     }

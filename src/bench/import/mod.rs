@@ -1,17 +1,19 @@
 //! Other tools' output, recognised by its content and read as sets of runs.
 
 mod hyperfine;
+mod json;
 mod lines;
 mod memtier;
 
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use regex_lite::Regex;
-use serde_json::Value;
 
+use self::json::Documents;
 use super::analysis::RunSet;
-use super::record::{Figure, Results, Values, cell_name};
+use super::record::{Figure, Results, cell_name};
 use super::store;
 use crate::text::read_user_file;
 
@@ -20,32 +22,53 @@ pub struct Imported {
     pub tool: &'static str,
     /// The first is compared unless another is asked for. Bare numbers have one, with no name.
     pub figures: Vec<Figure>,
-    pub sets: Vec<RunSet>,
+    pub sets: Vec<Set>,
     pub notes: Vec<String>,
 }
 
+#[derive(Clone, Debug)]
+pub struct Set {
+    pub runs: RunSet,
+    /// What tells it from others of the same name, such as hyperfine's parameters.
+    pub details: String,
+}
+
+impl Set {
+    fn named(name: &str, details: &str) -> Self {
+        Self { runs: RunSet { name: name.into(), ..RunSet::default() }, details: details.into() }
+    }
+}
+
+impl From<RunSet> for Set {
+    fn from(runs: RunSet) -> Self {
+        Self { runs, details: String::new() }
+    }
+}
+
 impl Imported {
-    fn one_set(tool: &'static str, figures: Vec<Figure>, runs: Vec<Values>) -> Self {
-        Self { tool, figures, sets: vec![RunSet { runs, ..RunSet::default() }], notes: vec![] }
+    fn one_set(tool: &'static str, figures: Vec<Figure>, runs: RunSet) -> Self {
+        Self { tool, figures, sets: vec![runs.into()], notes: vec![] }
     }
 }
 
 pub fn read(path: &Path) -> Result<Imported> {
     let text = read_user_file(path, store::LARGEST_FILE)?;
-    parse(&text).with_context(|| format!("cannot read {}", path.display()))
+    parse(text).with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn parse(text: &str) -> Result<Imported> {
-    let text = text.replace('\r', "\n").replace('\u{feff}', "");
-    let text = Regex::new(r"\x1b\[[0-9;]*[A-Za-z]")?.replace_all(&text, "");
+fn parse(mut text: String) -> Result<Imported> {
+    text.retain(|c| c != '\u{feff}');
+    if text.contains('\x1b') {
+        text = Regex::new(r"\x1b\[[0-9;]*[A-Za-z]")?.replace_all(&text, "").into();
+    }
     let imported = if store::is_result(&text) {
         stored(&store::parse(&text)?)
     } else if let Some(imported) = memtier::text(&text)? {
         imported
-    } else if let Some(documents) = json_documents(&text)? {
+    } else if let Some(documents) = Documents::find(&text)? {
         match hyperfine::json(&documents)? {
             Some(imported) => imported,
-            None => memtier::json(&documents)?.unwrap_or_else(|| flat_json(&documents)),
+            None => memtier::json(&documents)?.map_or_else(|| flat_json(&documents), Ok)?,
         }
     } else if let Some(imported) = lines::ebizzy(&text)? {
         imported
@@ -53,7 +76,7 @@ fn parse(text: &str) -> Result<Imported> {
         lines::numbers(&text)?
     };
     ensure!(
-        imported.sets.iter().any(|set| !set.is_empty()) && !imported.figures.is_empty(),
+        imported.sets.iter().any(|set| !set.runs.is_empty()) && !imported.figures.is_empty(),
         "it holds no runs\nGive a stored result, numbers one to a line, or the output of \
          memtier_benchmark, ebizzy, multichase or `hyperfine --export-json`."
     );
@@ -67,36 +90,28 @@ fn stored(results: &Results) -> Imported {
         name: cell_name(case, &arm.name),
         ..RunSet::of(results, case, &arm.name)
     });
-    let sets = sets.filter(|set| !set.is_empty()).collect();
+    let sets = sets.filter(|set| !set.is_empty()).map(Set::from).collect();
     let mut figures = setup.figures.clone();
     figures.sort_by_key(|figure| !figure.headline);
     Imported { tool: "overbook bench", figures, sets, notes: vec![] }
 }
 
-/// The JSON objects that follow any title lines, one after another.
-fn json_documents(text: &str) -> Result<Option<Vec<Value>>> {
-    let Some(title_lines) = text.lines().position(|line| line.trim_start().starts_with('{')) else {
-        return Ok(None);
-    };
-    // Blank lines stand in for the title, so that errors keep their line numbers.
-    let lines = text.lines().enumerate().map(|(at, line)| if at < title_lines { "" } else { line });
-    let body = lines.collect::<Vec<_>>().join("\n");
-    // memtier_benchmark 2.1.0 prints C's spelling of a division by zero.
-    let body = Regex::new(r#"":\s*-?(nan|inf)\b"#)?.replace_all(&body, "\":null");
-    let documents: Result<_, _> = serde_json::Deserializer::from_str(&body).into_iter().collect();
-    documents.map(Some).context("its JSON is malformed")
-}
-
-/// One object a run, as `overbook load … --json` prints.
-fn flat_json(documents: &[Value]) -> Imported {
-    let numbers = |document: &Value| -> Vec<(String, f64)> {
-        let fields = document.as_object().into_iter().flatten();
-        fields.filter_map(|(name, value)| Some((name.clone(), value.as_f64()?))).collect()
-    };
-    let names = documents.first().map(numbers).unwrap_or_default();
-    let figures = names.iter().map(|(name, _)| Figure::new(name, name, "", None)).collect();
-    let runs = documents.iter().map(|document| numbers(document).into_iter().collect()).collect();
-    Imported::one_set(FLAT_JSON, figures, runs)
+/// One object a run, as `overbook load … --json` prints. The first has the figures.
+fn flat_json(documents: &Documents) -> Result<Imported> {
+    let (mut figures, mut known, mut runs) = (Vec::new(), HashSet::new(), RunSet::default());
+    for document in documents.outlines() {
+        let document = document?;
+        let mut run = BTreeMap::new();
+        for (name, value) in document.fields() {
+            let Some(value) = value.number() else { continue };
+            if runs.is_empty() && known.insert(name.to_string()) {
+                figures.push(Figure::new(name, name, "", None));
+            }
+            run.extend(known.contains(name).then_some((name, value)));
+        }
+        runs.add_run(run);
+    }
+    Ok(Imported::one_set(FLAT_JSON, figures, runs))
 }
 
 /// Its fields come in no order of importance, so the user has to choose one.
@@ -107,17 +122,22 @@ fn finite(word: &str) -> Option<f64> {
     word.parse().ok().filter(|value: &f64| value.is_finite())
 }
 
+/// A rate or a latency. Tools print 0, `nan` or `inf` for one that they failed to measure.
+fn measured(value: f64) -> Option<f64> {
+    (value.is_finite() && value > 0.0).then_some(value)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn first_figure(text: &str) -> Vec<f64> {
-        let imported = parse(text).unwrap();
-        imported.sets[0].runs.iter().map(|run| run[&imported.figures[0].name]).collect()
+        let imported = parse(text.into()).unwrap();
+        imported.sets[0].runs.column(&imported.figures[0].name).to_vec()
     }
 
     fn refusal(text: &str) -> String {
-        format!("{:#}", parse(text).unwrap_err())
+        format!("{:#}", parse(text.into()).unwrap_err())
     }
 
     #[test]
@@ -152,6 +172,6 @@ mod tests {
     fn a_command_that_failed_under_hyperfine_is_a_failed_run() {
         let text = r#"{"results":[{"command":"x","times":[1,2,3],"exit_codes":[0,null,1]}]}"#;
         assert_eq!(first_figure(text), [1.0]);
-        assert_eq!(parse(text).unwrap().sets[0].failed, 2);
+        assert_eq!(parse(text.into()).unwrap().sets[0].runs.failed, 2);
     }
 }

@@ -1,7 +1,8 @@
 //! A report as one page that needs no script and fetches nothing.
 
 use super::plot::{self, Plot};
-use super::{Block, Document, Grid, RESULTS, defused};
+use super::xml::escape;
+use super::{Block, Document, Grid, RESULTS};
 use crate::bench::record::Results;
 
 const STYLE: &str = include_str!("page.css");
@@ -10,6 +11,12 @@ pub fn render(results: &Results) -> String {
     let mut document = Document::of(results);
     // A reader who can scroll wants the results before the pages of lscpu.
     document.sections[1..].sort_by_key(|(title, _)| *title != RESULTS);
+    let plots = |heading: &str| (heading == RESULTS).then(|| gallery(&plot::all(results)));
+    page(&document, |heading| plots(heading).unwrap_or_default())
+}
+
+/// `plots` gives the markup that the section with some heading begins with.
+pub fn page(document: &Document, plots: impl Fn(&str) -> String) -> String {
     let title = escape(&document.title);
     let mut links = String::new();
     let mut body = String::new();
@@ -17,9 +24,7 @@ pub fn render(results: &Results) -> String {
         let id = heading.to_lowercase();
         links += &format!("<a href=\"#{id}\">{heading}</a>");
         body += &format!("<section id=\"{id}\">\n<h2>{heading}</h2>\n");
-        if *heading == RESULTS {
-            body += &gallery(&plot::all(results));
-        }
+        body += &plots(heading);
         body.extend(blocks.iter().map(|each| block(each) + "\n"));
         body += "</section>\n";
     }
@@ -62,10 +67,4 @@ fn block(block: &Block) -> String {
             )
         }
     }
-}
-
-/// Safe in element content and in a double-quoted attribute, in HTML and in XML.
-pub(super) fn escape(text: &str) -> String {
-    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;")];
-    entities.iter().fold(defused(text), |text, (c, entity)| text.replace(*c, entity))
 }

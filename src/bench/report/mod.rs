@@ -5,6 +5,7 @@ pub mod markdown;
 pub mod plot;
 pub mod tables;
 mod wording;
+mod xml;
 
 use super::analysis::{Finding, findings};
 use super::record::{Capture, Host, Results, cell_name};

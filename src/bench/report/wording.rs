@@ -119,7 +119,7 @@ pub fn tldr(results: &Results, findings: &[Finding]) -> Vec<String> {
     {
         let RunSet { runs, failed, .. } = RunSet::of(results, case, &arm.name);
         if failed > 0 {
-            let (name, all) = (cell_name(case, &arm.name), failed + runs.len());
+            let (name, all) = (cell_name(case, &arm.name), failed + runs);
             lines.push(format!("{name} FAILED in {failed} of {all} runs."));
         }
     }

@@ -14,14 +14,16 @@ use super::output::last_lines;
 use super::{Session, senpai};
 use crate::bench::experiment::trial::Controller;
 use crate::linux::child::{OwnedChild, this_program};
+use crate::linux::cpu_time;
 use crate::linux::journal::Entry;
 use crate::linux::memcg::Memcg;
 use crate::linux::process::{self, Stat};
 use crate::linux::scratch::unique_name;
 use crate::linux::undo::Change;
 
-const LONGEST_EXIT: Duration = Duration::from_secs(60);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 const LOG: &str = "log";
+pub const CONFIG: &str = "config.toml";
 
 pub enum Running {
     Overbook(Daemon),
@@ -44,8 +46,8 @@ impl Running {
         Ok(match controller {
             Controller::None => None,
             Controller::Senpai(rule) => Some(Self::Senpai(senpai::Running::start(*rule, guests)?)),
-            Controller::Overbook(arguments) => {
-                let daemon = Daemon::start(arguments, guests, session);
+            Controller::Overbook { arguments, config } => {
+                let daemon = Daemon::start(arguments, config.as_deref(), guests, session);
                 Some(Self::Overbook(daemon.context("cannot start `overbook run`")?))
             }
         })
@@ -71,7 +73,7 @@ impl Running {
     pub fn cpu_time(&self) -> Option<Duration> {
         let Self::Overbook(daemon) = self else { return None };
         let ticks = Stat::of(process::Pid(daemon.child.id() as i32)).ok()?.cpu_ticks;
-        Some(Duration::from_millis(1000 * ticks / rustix::param::clock_ticks_per_second()))
+        Some(cpu_time::from_ticks(ticks))
     }
 
     pub fn stop(mut self) -> Result<()> {
@@ -85,7 +87,12 @@ impl Running {
 }
 
 impl Daemon {
-    fn start(arguments: &[String], guests: &Memcg, session: &Session) -> Result<Self> {
+    fn start(
+        arguments: &[String],
+        config: Option<&str>,
+        guests: &Memcg,
+        session: &Session,
+    ) -> Result<Self> {
         let dir = std::path::absolute(session.state_dir)?.join(unique_name("arm"));
         let removes_dir = session.journal.record(Change::Directory { path: dir.clone() })?;
         fs::create_dir(&dir)?;
@@ -93,6 +100,10 @@ impl Daemon {
         target.push(guests.cgroup().dir());
         let mut command = this_program();
         command.arg("run").arg(target).arg("--state-dir").arg(&dir).args(arguments);
+        if let Some(text) = config {
+            fs::write(dir.join(CONFIG), text)?;
+            command.arg("--config").arg(dir.join(CONFIG));
+        }
         command.args(tracing::enabled!(tracing::Level::DEBUG).then_some("--verbose"));
         command.current_dir(&session.plan.dir).env_remove("NOTIFY_SOCKET");
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(dir.join(LOG))?);
@@ -110,7 +121,7 @@ impl Daemon {
     fn stop(mut self) -> Result<()> {
         kill_process(Pid::from_child(&self.child), Signal::TERM)?;
         let asked = Instant::now();
-        while asked.elapsed() < LONGEST_EXIT {
+        while asked.elapsed() < EXIT_TIMEOUT {
             if let Some(status) = self.child.try_wait()? {
                 tracing::debug!("`overbook run` said:\n{}", self.log());
                 // After a very short run it may not yet have had its handler in place.

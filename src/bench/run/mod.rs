@@ -3,8 +3,9 @@
 mod arrivals;
 mod capture;
 mod chase;
+mod context;
 mod controller;
-mod fleet;
+mod guests;
 mod monitor;
 mod output;
 mod pinning;
@@ -15,9 +16,10 @@ mod schedule;
 mod script;
 mod senpai;
 mod shell;
-mod stage;
+mod stat_flush;
 mod steps;
 mod twins;
+mod wake;
 
 use std::path::Path;
 use std::time::{Instant, SystemTime};
@@ -30,9 +32,9 @@ use super::record::{Results, Run, Setup};
 use super::store::{self, Entry, Store};
 use crate::linux::journal::Journal;
 use crate::linux::signals::Stop;
+use context::RunContext;
 use progress::Progress;
 use qemu::Kernels;
-use stage::Stage;
 
 pub use capture::host_size;
 
@@ -103,15 +105,16 @@ impl Session<'_> {
     fn once(&self, trial: &Trial) -> Result<Run> {
         let _teardown = shell::set_up(trial, &self.plan.dir, self.state_dir, self.stop)?;
         let (started, began) = (SystemTime::now(), Instant::now());
-        let mut stage = Stage::new(self, trial)?;
+        let mut context = RunContext::new(self, trial)?;
         let outcome = match &trial.work {
-            Work::Script(script) => script::run(&mut stage, script),
+            Work::Script(script) => script::run(&mut context, script),
             Work::Chase(chase) => match chase.arrivals {
-                Some(arrivals) => arrivals::run(&mut stage, chase, arrivals),
-                None => chase::run(&mut stage, chase),
+                Some(arrivals) => arrivals::run(&mut context, chase, arrivals),
+                None if chase.wake => wake::run(&mut context, chase),
+                None => chase::run(&mut context, chase),
             },
         };
-        let mut run = stage.finish(outcome);
+        let mut run = context.finish(outcome);
         // Ctrl-C reaches the guests too, and their deaths are then no result.
         if run.failure.is_some() {
             self.stop.check()?;

@@ -20,7 +20,7 @@ const TICK: Duration = Duration::from_millis(250);
 const TICKS_PER_CPU_SAMPLE: u32 = 4;
 
 #[derive(Default)]
-struct Seen {
+struct Samples {
     timeline: Vec<Moment>,
     /// When each second began, and the cores that were awake in it.
     awake: Vec<(Instant, usize)>,
@@ -29,7 +29,7 @@ struct Seen {
 pub struct Monitor {
     memcg: Memcg,
     topology: Arc<Topology>,
-    seen: Arc<Mutex<Seen>>,
+    samples: Arc<Mutex<Samples>>,
     /// The thread ends when this is dropped.
     running: Option<Sender<()>>,
 }
@@ -45,8 +45,8 @@ pub struct Counters {
     cpu: Sample,
 }
 
-fn lock(seen: &Mutex<Seen>) -> MutexGuard<'_, Seen> {
-    seen.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock(samples: &Mutex<Samples>) -> MutexGuard<'_, Samples> {
+    samples.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn swapped(memcg: &Memcg) -> Option<u64> {
@@ -61,11 +61,11 @@ impl Monitor {
         let monitor = Self {
             memcg: memcg.clone(),
             topology: Topology::read(&root)?.into(),
-            seen: Arc::default(),
+            samples: Arc::default(),
             running: Some(running),
         };
-        let (memcg, topology, seen) =
-            (memcg.clone(), monitor.topology.clone(), monitor.seen.clone());
+        let (memcg, topology, samples) =
+            (memcg.clone(), monitor.topology.clone(), monitor.samples.clone());
         let mut last = (Instant::now(), Sample::now(&root)?);
         let watch = move || -> Result<()> {
             for tick in 1.. {
@@ -74,14 +74,14 @@ impl Monitor {
                     memory_bytes: memcg.charge()?.0,
                     swapped_bytes: swapped(&memcg).unwrap_or(0),
                 };
-                lock(&seen).timeline.push(moment);
+                lock(&samples).timeline.push(moment);
                 if stopped.recv_timeout(TICK) != Err(RecvTimeoutError::Timeout) {
                     break;
                 }
                 if tick % TICKS_PER_CPU_SAMPLE == 0 {
                     let now = (Instant::now(), Sample::now(&root)?);
                     let awake = Usage::between(&last.1, &now.1, &topology, None).awake;
-                    lock(&seen).awake.push((last.0, awake));
+                    lock(&samples).awake.push((last.0, awake));
                     last = now;
                 }
             }
@@ -96,11 +96,11 @@ impl Monitor {
     }
 
     pub fn timeline(&self) -> Vec<Moment> {
-        lock(&self.seen).timeline.clone()
+        lock(&self.samples).timeline.clone()
     }
 
     pub fn peak(&self) -> Bytes {
-        Bytes(lock(&self.seen).timeline.iter().map(|at| at.memory_bytes).max().unwrap_or(0))
+        Bytes(lock(&self.samples).timeline.iter().map(|at| at.memory_bytes).max().unwrap_or(0))
     }
 
     pub fn counters(&self) -> Result<Counters> {
@@ -145,8 +145,8 @@ impl Monitor {
     }
 
     fn awake_since(&self, start: Instant) -> Option<f64> {
-        let seen = lock(&self.seen);
-        let seconds = seen.awake.iter().filter(|(began, _)| *began >= start);
+        let samples = lock(&self.samples);
+        let seconds = samples.awake.iter().filter(|(began, _)| *began >= start);
         let (sum, count) =
             seconds.fold((0, 0), |(sum, count), (_, awake)| (sum + awake, count + 1));
         (count > 0).then(|| sum as f64 / f64::from(count))

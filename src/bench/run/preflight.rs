@@ -116,11 +116,14 @@ fn copies(trial: &Trial) -> f64 {
 fn swap_needed(trial: &Trial) -> Bytes {
     let reclaims = match &trial.controller {
         Controller::None => false,
-        Controller::Overbook(arguments) => !arguments.iter().any(|word| word == "--no-reclaim"),
+        Controller::Overbook { arguments, .. } => {
+            !arguments.iter().any(|word| word == "--no-reclaim")
+        }
         Controller::Senpai(_) => true,
     };
     let unknown = trial.host_memory.unwrap_or(USUAL_SWAP);
-    let swaps = reclaims || trial.host_memory.is_some();
+    let sleeps = matches!(&trial.work, Work::Chase(chase) if chase.wake);
+    let swaps = reclaims || sleeps || trial.host_memory.is_some();
     if swaps { trial.demand().unwrap_or(unknown).scale(1.25 * copies(trial)) } else { Bytes::ZERO }
 }
 

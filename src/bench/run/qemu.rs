@@ -5,9 +5,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use super::context::{Role, RunContext};
 use super::pinning::on_cpus;
 use super::script::whole_text;
-use super::stage::{Role, Stage};
 use crate::bench::experiment::Need;
 use crate::bench::experiment::trial::{Qemu, Script, Trial, Work};
 use crate::linux::cpus::CpuSet;
@@ -54,7 +54,14 @@ pub fn check(qemu: &Qemu) -> Result<()> {
 
 fn lab(qemu: &Qemu, accel: Accel, number: u32, script: String) -> Lab {
     let hardware = Hardware::new(&Role::Guest.name(number), qemu.machine, accel, qemu.memory);
-    let hardware = Hardware { cpus: qemu.vcpus, host_node: qemu.numa_node, ..hardware };
+    let balloon = qemu.balloon.then(|| "<socket>".into());
+    let hardware = Hardware {
+        cpus: qemu.vcpus,
+        host_node: qemu.numa_node,
+        balloon,
+        code_cache: qemu.code_cache,
+        ..hardware
+    };
     Lab {
         root_image: qemu.disk.clone(),
         kernel_args: qemu.append.iter().cloned().collect(),
@@ -98,6 +105,10 @@ impl Kernels {
         self.get(qemu).map_or(Accel::Kvm, |known| known.accel)
     }
 
+    pub fn is_emulated(&self, qemu: &Qemu) -> bool {
+        self.accel(qemu) == Accel::Tcg
+    }
+
     pub fn way(&self, qemu: &Qemu) -> String {
         match self.accel(qemu) {
             Accel::Kvm => "QEMU with KVM".into(),
@@ -120,7 +131,7 @@ impl Kernels {
 
     pub fn start(
         &self,
-        stage: &mut Stage,
+        context: &mut RunContext,
         qemu: &Qemu,
         script: &Script,
         number: u32,
@@ -131,9 +142,13 @@ impl Kernels {
             None => path.into(),
         };
         let text = whole_text(script, &in_guest(&std::env::current_exe()?), number)?;
-        let directory = in_guest(&stage.session.plan.dir.canonicalize()?);
-        let mut prepared = Lab { directory, ..lab(qemu, *accel, number, text) }.prepare(kernel)?;
-        stage.admit(Role::Guest, prepared.command.args(&qemu.arguments))?;
+        let directory = in_guest(&context.session.plan.dir.canonicalize()?);
+        let mut lab = Lab { directory, ..lab(qemu, *accel, number, text) };
+        if let Some(socket) = &mut lab.hardware.balloon {
+            *socket = context.scratch_dir()?.join("qmp");
+        }
+        let mut prepared = lab.prepare(kernel)?;
+        context.assign_cgroup(Role::Guest, prepared.command.args(&qemu.arguments))?;
         match qemu.numa_node.map(node_cpus).transpose()? {
             Some(cpus) => on_cpus(&cpus, || prepared.start()),
             None => prepared.start(),

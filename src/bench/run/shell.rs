@@ -17,8 +17,8 @@ use crate::linux::child::OwnedChild;
 use crate::linux::signals::Stop;
 use crate::units::show_duration;
 
-const LONGEST_CHECK: Duration = Duration::from_secs(120);
-const LONGEST_TEARDOWN: Duration = Duration::from_secs(600);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(120);
+const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(600);
 const MOST_OUTPUT: u64 = 1 << 20;
 /// Below the state directory.
 const TEARDOWNS: &str = "teardown";
@@ -49,22 +49,22 @@ fn execute(command: &str, dir: &Path, limit: Duration, stop: &Stop) -> Result<St
 
 /// `None` if the command fails.
 pub fn capture(command: &str, dir: &Path) -> Option<Capture> {
-    let output = execute(command, dir, LONGEST_CHECK, &Stop::default());
+    let output = execute(command, dir, CHECK_TIMEOUT, &Stop::default());
     let output = output.inspect_err(|error| tracing::debug!("{command}: {error:#}")).ok()?;
     Some(Capture { command: command.into(), output })
 }
 
-/// A teardown that is owed, as stored in the state directory.
+/// A teardown that has yet to run, as stored in the state directory.
 #[derive(Serialize, Deserialize)]
-struct Owed {
+struct PendingTeardown {
     version: u32,
     dir: PathBuf,
     command: String,
 }
 
-impl Owed {
-    fn settle(&self, note: &Path) {
-        if let Err(error) = execute(&self.command, &self.dir, LONGEST_TEARDOWN, &Stop::default()) {
+impl PendingTeardown {
+    fn run(&self, note: &Path) {
+        if let Err(error) = execute(&self.command, &self.dir, TEARDOWN_TIMEOUT, &Stop::default()) {
             tracing::warn!("an arm's teardown failed: {error:#}");
         }
         let _ = fs::remove_file(note);
@@ -73,14 +73,14 @@ impl Owed {
 
 /// Runs the arm's teardown on drop. The note is locked for as long as this process lives.
 pub struct Teardown {
-    owed: Owed,
+    pending: PendingTeardown,
     note: PathBuf,
     _lock: File,
 }
 
 impl Drop for Teardown {
     fn drop(&mut self) {
-        self.owed.settle(&self.note);
+        self.pending.run(&self.note);
     }
 }
 
@@ -91,17 +91,21 @@ pub fn set_up(
     state_dir: &Path,
     stop: &Stop,
 ) -> Result<Option<Teardown>> {
-    let owe = |command: &String| -> Result<Teardown> {
-        let owed = Owed { version: 1, dir: std::path::absolute(dir)?, command: command.clone() };
+    let record = |command: &String| -> Result<Teardown> {
+        let pending = PendingTeardown {
+            version: 1,
+            dir: std::path::absolute(dir)?,
+            command: command.clone(),
+        };
         let notes = state_dir.join(TEARDOWNS);
         fs::create_dir_all(&notes)?;
         let (mut lock, note) = tempfile::NamedTempFile::new_in(notes)?.keep()?;
         lock.lock()?;
-        lock.write_all(&serde_json::to_vec(&owed)?)?;
-        Ok(Teardown { owed, note, _lock: lock })
+        lock.write_all(&serde_json::to_vec(&pending)?)?;
+        Ok(Teardown { pending, note, _lock: lock })
     };
     let teardown =
-        trial.teardown.as_ref().map(owe).transpose().context("cannot note the teardown")?;
+        trial.teardown.as_ref().map(record).transpose().context("cannot note the teardown")?;
     if let Some(command) = &trial.setup {
         let done = execute(command, dir, trial.time_limit, stop);
         stop.check()?;
@@ -110,7 +114,7 @@ pub fn set_up(
     Ok(teardown)
 }
 
-/// Runs the teardowns that a killed `bench run` owed.
+/// Runs the teardowns that a killed `bench run` left undone.
 pub fn finish_abandoned(state_dir: &Path) -> Result<()> {
     let notes = match fs::read_dir(state_dir.join(TEARDOWNS)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -122,10 +126,10 @@ pub fn finish_abandoned(state_dir: &Path) -> Result<()> {
         let ours = note.metadata()?.uid() == rustix::process::geteuid().as_raw();
         if ours
             && note.try_lock().is_ok()
-            && let Ok(owed) = serde_json::from_reader::<_, Owed>(&note)
+            && let Ok(pending) = serde_json::from_reader::<_, PendingTeardown>(&note)
         {
             tracing::info!("running the teardown that an earlier run left undone");
-            owed.settle(&path);
+            pending.run(&path);
         }
     }
     Ok(())

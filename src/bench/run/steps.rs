@@ -1,9 +1,10 @@
 //! A trial in words and command lines: the Procedure of its report, and of a dry run.
 
+use super::controller::CONFIG;
 use super::qemu::Kernels;
-use super::{fleet, senpai};
+use super::{guests, senpai};
 use crate::bench::experiment::plan::Plan;
-use crate::bench::experiment::trial::{Chase, Controller, Script, Trial, Work};
+use crate::bench::experiment::trial::{Chase, Controller, Fleet, Script, Trial, Work};
 use crate::bench::record::{Procedure, Setup};
 use crate::qemu::launch::command_line;
 use crate::units::show_duration;
@@ -42,10 +43,14 @@ fn steps(trial: &Trial, kernels: &Kernels) -> Vec<String> {
     steps.extend(match &trial.controller {
         Controller::None => None,
         Controller::Senpai(rule) => Some(senpai::describe(rule)),
-        Controller::Overbook(arguments) => {
+        Controller::Overbook { arguments, config } => {
             let mut command = std::process::Command::new("overbook");
             command.args(["run", "cgroup:GUESTS"]).args(arguments);
-            Some(format!("HOST $ {} &", command_line(&command)))
+            command.args(config.iter().flat_map(|_| ["--config", CONFIG]));
+            let file = config
+                .as_ref()
+                .map(|text| format!("# {CONFIG}:\n#   {}\n", text.trim().replace('\n', "\n#   ")));
+            Some(format!("{}HOST $ {} &", file.unwrap_or_default(), command_line(&command)))
         }
     });
     match &trial.work {
@@ -69,12 +74,24 @@ fn steps(trial: &Trial, kernels: &Kernels) -> Vec<String> {
             let twins = "# Twins do the same, with as much memory and no controller. In the\n\
                          # measured part they and the guests take short turns.";
             steps.extend(script.twins.then(|| twins.into()));
+            steps.extend(script.fleet.map(arriving));
         }
     }
     steps.extend(
         trial.teardown.as_deref().map(|command| prompted("HOST", command) + "  # afterwards"),
     );
     steps
+}
+
+fn arriving(Fleet { arrive_every, most_faults, stay }: Fleet) -> String {
+    let end = stay
+        .map_or("at the first guest too many".into(), |it| format!("after {}", show_duration(it)));
+    format!(
+        "# One arrives every {}, and repeats the measured part. They fit while\n\
+         # they take at most {most_faults} major faults a second each, on average. That is\n\
+         # a count, and no speed. The run ends {end}.",
+        show_duration(arrive_every)
+    )
 }
 
 fn sizes(trial: &Trial) -> String {
@@ -95,9 +112,20 @@ fn sizes(trial: &Trial) -> String {
 
 fn chasing(chase: &Chase) -> [String; 2] {
     let mut command = std::process::Command::new("overbook");
-    command.args(fleet::spec(chase, 1).arguments());
+    command.args(guests::spec(chase, 1).arguments());
     let duration = show_duration(chase.duration);
     let timing = match chase.arrivals {
+        None if chase.wake => format!(
+            "# Each fills its memory and sleeps. After {}, whatever is still in memory is put\n\
+             # in swap. All then wake, and their first pass over the hot set is timed. They go\n\
+             # on at the duty above until {duration} after they woke.{}",
+            show_duration(chase.warm_up),
+            if chase.neighbour {
+                "\n# A busy neighbour runs on one CPU, outside their affinity if it can."
+            } else {
+                ""
+            }
+        ),
         None => format!(
             "# All start at once. Once they have filled their memory and run for\n\
              # {}, their speed is measured for {duration}.",

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::fleet::{Fleet, spec};
+use super::context::{Role, RunContext};
+use super::guests::{Guests, spec};
 use super::pinning::{cpus_for, on_cpus};
-use super::stage::{Role, Stage};
 use crate::bench::experiment::trial::Chase;
 use crate::linux::signals::Stop;
 use crate::load::guest::{Backing, Guest, GuestSpec};
@@ -58,21 +58,21 @@ impl Twins {
         speeds
     }
 
-    /// Lets the fleet run for `time` in all. Its controller is stopped whenever it is, so that
-    /// none of the controller's work falls on the twins.
-    pub fn race(
+    /// Lets the guests run for `time` in all. Their controller is stopped whenever they are, so
+    /// that none of its work falls on the twins.
+    pub fn alternate(
         &mut self,
-        stage: &mut Stage,
-        fleet: &mut Fleet,
+        context: &mut RunContext,
+        guests: &mut Guests,
         time: Duration,
     ) -> Result<Vec<Pair>> {
         in_turns(time, |length| {
-            let own = fleet.watch(stage, length)?;
-            stage.hold_controller(true)?;
-            fleet.set_duty(stage, 0.0)?;
-            let twins = self.turn(own.len(), length, stage.session.stop)?;
-            fleet.set_duty(stage, self.duty)?;
-            stage.hold_controller(false)?;
+            let own = guests.watch(context, length)?;
+            context.hold_controller(true)?;
+            guests.set_duty(context, 0.0)?;
+            let twins = self.turn(own.len(), length, context.session.stop)?;
+            guests.set_duty(context, self.duty)?;
+            context.hold_controller(false)?;
             Ok((own, twins))
         })
     }

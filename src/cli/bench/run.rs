@@ -17,6 +17,7 @@ use crate::bench::run::{self, Options};
 use crate::cli::options::{StateDir, require_root};
 use crate::cli::{Cli, output};
 use crate::linux::signals::{Interrupted, Stop};
+use crate::text::counted;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -137,7 +138,8 @@ fn dry_run(plan: &Plan, json: bool) -> Result<()> {
     let parameters = parameters.iter().map(|(name, value)| format!("{name} = {value}"));
     let mut blocks = vec![
         Block::Paragraph(format!(
-            "{name} at scale {scale}, {rounds} rounds. Its parameters, which a case or an arm may change:"
+            "{name} at scale {scale}, {}. Its parameters, which a case or an arm may change:",
+            counted(*rounds as usize, "round")
         )),
         Block::Verbatim(parameters.collect::<Vec<_>>().join("\n")),
     ];

@@ -85,6 +85,10 @@ pub struct Args {
     #[arg(long, value_name = "N", help_heading = READING)]
     requests: Option<u64>,
 
+    /// Begin this far into the sequence of gets, so that one read differs from the last
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = READING)]
+    first_request: u64,
+
     /// Stop after this time
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, help_heading = READING)]
     duration: Option<Duration>,
@@ -126,6 +130,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         value_size: args.value_size,
         compressible: args.compressible,
         seed: args.seed,
+        first_request: args.first_request,
         hot: args.hot,
         run_length: args.run_length,
         access: args.access,

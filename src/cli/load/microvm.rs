@@ -4,9 +4,10 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::console;
+use crate::load::microvm::KvmUnavailable;
 use crate::load::microvm::spec::{Access, Backing, GuestSpec, Layout};
 use crate::units::{Amount, Bytes, parse_duration, parse_share};
 
@@ -62,6 +63,10 @@ pub struct Args {
     #[arg(long)]
     mlock: bool,
 
+    /// Let KSM merge this much of RAM, from its start; guests with one seed hold the same data
+    #[arg(long, value_name = "SIZE|PERCENT")]
+    merge: Option<Amount>,
+
     /// Run the same workload in a plain process
     #[arg(long)]
     no_kvm: bool,
@@ -84,8 +89,19 @@ pub fn run(args: Args) -> Result<ExitCode> {
         duty: args.duty,
         write: args.write,
         mlock: args.mlock,
+        merge: args.merge,
         seed: args.console.seed,
         kvm: !args.no_kvm,
     };
-    console::run(spec, &args.console)
+    if spec.pages == Backing::Base {
+        // A thread's stack can be a huge page by chance, which beside a small guest is much of
+        // what a tracker sees in use.
+        rustix::thread::disable_transparent_huge_pages(true)?;
+    }
+    console::run(spec, &args.console).map_err(|error| {
+        if !error.is::<KvmUnavailable>() {
+            return error;
+        }
+        anyhow!("{error}\nOr add --no-kvm, to run its workload in a plain process.")
+    })
 }

@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::cli::options::parse_count;
+use crate::cli::options::{parse_count, parse_seconds};
 use crate::cli::output::{self, Usage};
-use crate::cli::stat::parse_seconds;
 use crate::linux::root::{self, Root};
 use crate::linux::signals::Stop;
 use crate::load::search::{self, Bursts, Latency, Outcome, Settings, Work};

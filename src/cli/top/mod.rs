@@ -1,7 +1,15 @@
 //! `overbook top`
 
-mod history;
+mod draw;
+mod header;
+mod pane;
+mod recorded;
 mod screen;
+mod series;
+mod shorten;
+mod table;
+#[cfg(test)]
+mod tests;
 mod view;
 
 use std::io::{self, IsTerminal};
@@ -10,8 +18,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
+use crossterm::event::{self, Event};
 
+use self::recorded::Loader;
 use self::screen::Screen;
 use self::view::View;
 use super::options::{StateDir, parse_window, require_root};
@@ -20,11 +29,11 @@ use super::status::narrow;
 use super::targets::AnyTargets;
 use crate::daemon::config::{self, Config, Settings};
 use crate::daemon::status::Status;
-use crate::daemon::{Engine, NoDaemon, Remote};
+use crate::daemon::{Detached, NoDaemon, Remote};
 use crate::linux::signals::Stop;
-use crate::target::{Finder, Selection};
+use crate::targets::{Finder, Selection};
 
-/// The longest that a signal, or a round of `top`'s own engine, waits.
+/// The longest that a signal waits.
 const TICK: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
@@ -51,7 +60,7 @@ pub struct Args {
 enum Source<'a> {
     Daemon(Remote<'a>, Selection),
     /// A dry run of our own.
-    Own(Box<Engine>),
+    Own(Detached),
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -65,7 +74,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.json {
         stream(&mut source, args.interval, &stop)?;
     } else {
-        show(&mut source, args.interval, &stop)?;
+        show(&mut source, Loader::start(args.state.state_dir.clone())?, args.interval, &stop)?;
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -90,20 +99,20 @@ impl<'a> Source<'a> {
         flags.host.targets = Some(selection.specs).filter(|specs| !specs.is_empty());
         flags.host.firecracker = selection.firecracker.then_some(true);
         (flags.host.dry_run, flags.every.cold_after) = (Some(true), Some(window));
-        Ok(Self::Own(Box::new(Engine::new(Settings::new(&flags, file.unwrap_or_default())))))
+        Detached::start(Settings::new(&flags, file.unwrap_or_default())).map(Self::Own)
     }
 
     /// Returns false once no target can be left.
-    fn tick(&mut self) -> Result<bool> {
+    fn is_live(&mut self) -> Result<bool> {
         match self {
             Self::Daemon(..) => Ok(true),
-            Self::Own(engine) => Ok(engine.round()?.is_some()),
+            Self::Own(engine) => engine.is_running(),
         }
     }
 
     fn status(&self) -> Result<Status> {
         match self {
-            Self::Own(engine) => Ok(engine.status()),
+            Self::Own(engine) => engine.status(),
             Self::Daemon(daemon, selection) => {
                 let mut status = daemon.status()?;
                 narrow(&mut status, &selection.specs);
@@ -115,7 +124,7 @@ impl<'a> Source<'a> {
 
 fn stream(source: &mut Source, interval: Duration, stop: &Stop) -> Result<()> {
     let mut due = Instant::now();
-    while source.tick()? {
+    while source.is_live()? {
         if Instant::now() >= due {
             due = Instant::now() + interval;
             output::line(serde_json::to_string(&source.status()?)?)?;
@@ -127,8 +136,7 @@ fn stream(source: &mut Source, interval: Duration, stop: &Stop) -> Result<()> {
     Ok(())
 }
 
-fn show(source: &mut Source, interval: Duration, stop: &Stop) -> Result<()> {
-    source.tick()?;
+fn show(source: &mut Source, mut history: Loader, interval: Duration, stop: &Stop) -> Result<()> {
     let mut view = View::new(source.status()?, matches!(source, Source::Own(_)), interval);
     let mut screen = Screen::take()?;
     // On a thread of its own, because crossterm's read never returns once the terminal has gone.
@@ -137,34 +145,18 @@ fn show(source: &mut Source, interval: Duration, stop: &Stop) -> Result<()> {
         std::iter::from_fn(|| event::read().ok()).try_for_each(|event| sender.send(event))
     })?;
     let mut due = Instant::now() + interval;
-    while !stop.requested() && source.tick()? {
+    while !stop.requested() && source.is_live()? {
         if Instant::now() >= due {
             due = Instant::now() + interval;
             view.update(source.status());
         }
-        screen.draw(|width, height| view.lines(width, height))?;
+        let recorded = view.chosen().and_then(|it| history.get(&it.target));
+        screen.draw(|frame| draw::draw(frame, &view, recorded))?;
         match events.recv_timeout(TICK.min(due.saturating_duration_since(Instant::now()))) {
-            Ok(Event::Key(key)) if !press(key, &mut view) => break,
+            Ok(Event::Key(key)) if !view.press(key) => break,
             Err(RecvTimeoutError::Disconnected) => break,
             _ => {}
         }
     }
     Ok(())
-}
-
-/// Returns false to quit.
-fn press(key: KeyEvent, view: &mut View) -> bool {
-    match key.code {
-        KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return false,
-        KeyCode::Char('q' | 'Q') | KeyCode::Esc => return false,
-        KeyCode::Up | KeyCode::Char('k') => view.step(-1),
-        KeyCode::Down | KeyCode::Char('j') => view.step(1),
-        KeyCode::PageUp => view.step(-10),
-        KeyCode::PageDown => view.step(10),
-        KeyCode::Home => view.step(isize::MIN),
-        KeyCode::End => view.step(isize::MAX),
-        KeyCode::Char('s') => view.sort_by_next(),
-        _ => {}
-    }
-    true
 }

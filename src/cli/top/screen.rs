@@ -1,52 +1,34 @@
-//! The whole terminal, drawn line by line and given back as it was.
+//! The whole terminal, taken and given back as it was.
+//!
+//! `ratatui::init` is not used. Its panic hook would end the screen for a worker's panic, which
+//! the engine survives, and its clean-up panics once the terminal has gone.
 
-use std::io::{self, Write};
+use std::io;
+use std::mem::ManuallyDrop;
 
-use crossterm::cursor::{Hide, MoveTo, Show};
-use crossterm::style::{Print, StyledContent};
-use crossterm::terminal::{self, Clear, ClearType, EnterAlternateScreen, LeaveAlternateScreen};
-use crossterm::{execute, queue};
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use crossterm::cursor::Show;
+use crossterm::execute;
+use crossterm::terminal::{self, EnterAlternateScreen, LeaveAlternateScreen};
+use ratatui::backend::CrosstermBackend;
+use ratatui::{DefaultTerminal, Frame, Terminal};
 
 use crate::cli::output;
 
-pub type Line = Vec<StyledContent<String>>;
-
-pub struct Screen {
-    /// With the size that it was drawn at.
-    shown: ((u16, u16), Vec<Line>),
-}
+pub struct Screen(ManuallyDrop<DefaultTerminal>);
 
 impl Screen {
     pub fn take() -> io::Result<Self> {
+        let terminal = Terminal::new(CrosstermBackend::new(io::stdout()))?;
         terminal::enable_raw_mode()?;
-        let screen = Self { shown: Default::default() };
+        let screen = Self(ManuallyDrop::new(terminal));
         output::mute_logging(true);
-        execute!(io::stdout(), EnterAlternateScreen, Hide)?;
+        let clear = terminal::Clear(terminal::ClearType::All);
+        execute!(io::stdout(), EnterAlternateScreen, clear)?;
         Ok(screen)
     }
 
-    /// Sends only the lines that have changed. Whatever does not fit is cut off.
-    pub fn draw(&mut self, lines: impl FnOnce(usize, usize) -> Vec<Line>) -> io::Result<()> {
-        let size = terminal::size()?;
-        let mut lines = lines(size.0.into(), size.1.into());
-        lines.resize(size.1.into(), Line::new());
-        let mut codes = Vec::new();
-        for (row, line) in (0..).zip(&lines) {
-            if self.shown.0 == size && self.shown.1.get(usize::from(row)) == Some(line) {
-                continue;
-            }
-            queue!(codes, MoveTo(0, row), Clear(ClearType::CurrentLine))?;
-            let mut room = usize::from(size.0);
-            for span in line {
-                let text = clip(span.content(), room);
-                room = room.saturating_sub(text.width());
-                queue!(codes, Print(span.style().apply(text)))?;
-            }
-        }
-        self.shown = (size, lines);
-        let mut stdout = io::stdout();
-        stdout.write_all(&codes).and_then(|()| stdout.flush())
+    pub fn draw(&mut self, render: impl FnOnce(&mut Frame)) -> io::Result<()> {
+        self.0.draw(render).map(drop)
     }
 }
 
@@ -56,33 +38,4 @@ impl Drop for Screen {
         let _ = terminal::disable_raw_mode();
         output::mute_logging(false);
     }
-}
-
-fn fitting(chars: impl Iterator<Item = char>, room: usize) -> impl Iterator<Item = char> {
-    chars.scan(room, |room, c| {
-        *room = room.checked_sub(c.width().unwrap_or(0))?;
-        Some(c)
-    })
-}
-
-fn clip(text: &str, room: usize) -> String {
-    match room {
-        _ if text.width() <= room => text.into(),
-        0 => String::new(),
-        _ => fitting(text.chars(), room - 1).chain(['…']).collect(),
-    }
-}
-
-/// Cuts the middle out, since names often differ only at the end.
-pub fn shorten(name: &str, room: usize) -> String {
-    if name.width() <= room {
-        return name.into();
-    }
-    let tail: Vec<char> = fitting(name.chars().rev(), room / 2).collect();
-    clip(name, room - room / 2).chars().chain(tail.into_iter().rev()).collect()
-}
-
-pub fn pad(text: &str, room: usize, to_the_right: bool) -> String {
-    let padding = " ".repeat(room.saturating_sub(text.width()));
-    if to_the_right { padding + text } else { format!("{text}{padding}") }
 }

@@ -6,7 +6,8 @@ use anyhow::Result;
 
 use crate::linux::cgroup::Cgroup;
 use crate::linux::cpus::CpuSet;
-use crate::linux::cpuset::{self, Narrowed};
+use crate::linux::cpuset;
+use crate::linux::cpuset_record::Narrowed;
 use crate::linux::journal::{Entry, Journal};
 use crate::linux::process::Pid;
 use crate::linux::undo::Change;

@@ -1,10 +1,12 @@
 //! Carries out the policy on real threads: observe, decide, act, once a tick.
 
+mod control;
 mod cpuset;
+mod idle;
 mod meter;
-mod tenant;
+mod pace;
+mod slices;
 mod threads;
-mod turns;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
@@ -12,17 +14,19 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use self::tenant::{CHECK_EVERY, Tenant};
+use self::control::TargetControl;
+use self::idle::{IDLE_AFTER, IdleTargets, LEAST_BUSY};
+use self::pace::CHECK_EVERY;
+pub use self::slices::DEFAULT_SLICE;
+use self::slices::LongSlice;
 use self::threads::Group;
-pub use self::turns::DEFAULT_SLICE;
-use self::turns::LongSlice;
-use super::policy::{self, Load, Placement, Policy};
+use super::policy::{self, Demand, Load, Placement, Policy};
 use super::topology::{Fill, Topology};
 use crate::linux::cpus::CpuSet;
 use crate::linux::journal::Journal;
 use crate::linux::root::Root;
 use crate::linux::{cpu_layout, schedstat};
-use crate::target::{Kind, Target, TargetId};
+use crate::targets::{Kind, Target, TargetId};
 
 /// A surge is acted on after three ticks, which keeps widening within 200 ms.
 pub const TICK: Duration = Duration::from_millis(50);
@@ -30,7 +34,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(10);
 const NAMES_IN_A_LOG_LINE: usize = 3;
 
 /// The NUMA nodes that hold a target's memory, each with its share.
-pub type Homes = Vec<(u32, f64)>;
+pub type MemoryNodes = Vec<(u32, f64)>;
 
 /// How tightly to pack.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,7 +46,7 @@ pub struct Style {
 
 /// What a target has been given, and why.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Verdict {
+pub struct Assignment {
     /// Those of its packed threads, or else of its pinned ones. Empty while it has no threads.
     pub cpus: CpuSet,
     pub reason: Reason,
@@ -69,16 +73,21 @@ impl fmt::Display for Reason {
 
 const WATCHING: Reason = Reason::Policy(policy::Reason::Watching);
 
-struct Seat {
+struct PackedTarget {
     target: Target,
     /// `None` until they are known.
-    homes: Option<Homes>,
+    memory_nodes: Option<MemoryNodes>,
     /// `None` before its first tick, and for a while after a failure.
-    tenant: Option<Tenant>,
+    control: Option<TargetControl>,
     /// When it was last taken on, or is to be.
     start: Duration,
     groups: Vec<Group>,
-    verdict: Verdict,
+    /// Whether its threads were read in this tick.
+    was_read: bool,
+    last_busy: Duration,
+    /// As of the last sweep.
+    idle: bool,
+    assignment: Assignment,
 }
 
 pub struct Packer {
@@ -87,7 +96,8 @@ pub struct Packer {
     slice: Option<LongSlice>,
     /// `None` in a dry run.
     journal: Option<Journal>,
-    seats: HashMap<TargetId, Seat>,
+    targets: HashMap<TargetId, PackedTarget>,
+    idle: IdleTargets,
     last_tick: Duration,
 }
 
@@ -101,7 +111,15 @@ impl Packer {
         );
         let policy = Policy::new(Topology::read(&Root::host())?, fill);
         let slice = LongSlice::new(slice);
-        Ok(Self { policy, fill, slice, journal, seats: HashMap::new(), last_tick: Duration::ZERO })
+        Ok(Self {
+            policy,
+            fill,
+            slice,
+            journal,
+            targets: HashMap::new(),
+            idle: IdleTargets::default(),
+            last_tick: Duration::ZERO,
+        })
     }
 
     /// A target that is no longer listed gets its CPUs back.
@@ -109,31 +127,34 @@ impl Packer {
         let targets: Vec<&Target> =
             targets.iter().filter(|t| !is_inside_another(t, targets)).collect();
         let listed: HashSet<TargetId> = targets.iter().map(|target| target.id()).collect();
-        for (_, mut seat) in self.seats.extract_if(|id, _| !listed.contains(id)) {
-            seat.vacate(self.journal.as_ref());
+        for (_, mut packed) in self.targets.extract_if(|id, _| !listed.contains(id)) {
+            packed.release(self.journal.as_ref());
         }
         for target in targets {
-            let seat = self.seats.entry(target.id()).or_insert_with(|| Seat {
+            let packed = self.targets.entry(target.id()).or_insert_with(|| PackedTarget {
                 target: target.clone(),
-                homes: None,
-                tenant: None,
+                memory_nodes: None,
+                control: None,
                 start: Duration::ZERO,
                 groups: Vec::new(),
-                verdict: Verdict { cpus: CpuSet::default(), reason: WATCHING },
+                was_read: false,
+                last_busy: Duration::ZERO,
+                idle: false,
+                assignment: Assignment { cpus: CpuSet::default(), reason: WATCHING },
             });
-            seat.target.name = target.name.clone();
+            packed.target.name = target.name.clone();
         }
     }
 
     /// On a machine with several nodes, a target is not narrowed until this has been called for it.
-    pub fn set_homes(&mut self, id: &TargetId, homes: Homes) {
-        if let Some(seat) = self.seats.get_mut(id) {
-            seat.homes = Some(homes);
+    pub fn set_memory_nodes(&mut self, id: &TargetId, memory_nodes: MemoryNodes) {
+        if let Some(packed) = self.targets.get_mut(id) {
+            packed.memory_nodes = Some(memory_nodes);
         }
     }
 
-    pub fn verdicts(&self) -> HashMap<TargetId, Verdict> {
-        self.seats.iter().map(|(id, seat)| (id.clone(), seat.verdict.clone())).collect()
+    pub fn assignments(&self) -> HashMap<TargetId, Assignment> {
+        self.targets.iter().map(|(id, packed)| (id.clone(), packed.assignment.clone())).collect()
     }
 
     /// Call it every [`TICK`]; `now` counts from any fixed moment.
@@ -144,35 +165,48 @@ impl Packer {
         }
         let journal = self.journal.as_ref();
         let usable = self.policy.topology().usable();
-        for seat in self.seats.values_mut() {
-            if let Err(error) = seat.observe(now, elapsed, &usable, journal) {
-                seat.fail(now, &error, journal);
+        let sweep = self.idle.start_sweep(now);
+        let mut visited: Vec<&mut PackedTarget> =
+            self.targets.values_mut().filter(|packed| sweep.is_some() || !packed.idle).collect();
+        let mut samples = 1;
+        for packed in &mut visited {
+            if let Err(error) = packed.observe(now, elapsed, &usable, journal) {
+                packed.fail(now, &error, journal);
+            }
+            if let Some(since_last) = sweep {
+                samples = samples.max(packed.sweep(now, elapsed, since_last));
+                packed.loads().filter(|_| packed.idle).for_each(|load| self.idle.add(load));
             }
         }
 
-        let loads: Vec<Load<'_>> = self.seats.values().flat_map(Seat::loads).collect();
-        let mut placements = self.policy.decide(now, &loads).into_iter();
+        let mut loads: Vec<Load<'_>> = visited.iter().flat_map(|packed| packed.loads()).collect();
+        loads.extend(self.idle.loads().filter(|_| sweep.is_none()));
+        let decisions = (0..samples).map(|_| self.policy.decide(now, &loads));
+        let placements = decisions.reduce(|_, latest| latest).unwrap_or_default();
+        let mut rest = &placements[..];
 
         let one_node = self.policy.topology().nodes.len() == 1;
-        let mut news: BTreeMap<(CpuSet, String), Vec<String>> = BTreeMap::new();
-        for seat in self.seats.values_mut() {
-            let placements: Vec<Placement> = placements.by_ref().take(seat.groups.len()).collect();
-            let known = now >= seat.start + CHECK_EVERY && (one_node || seat.homes.is_some());
-            if seat.tenant.is_none() || !known {
+        let mut changes: BTreeMap<(CpuSet, String), Vec<String>> = BTreeMap::new();
+        for packed in visited {
+            let placements;
+            (placements, rest) = rest.split_at(packed.groups.len());
+            let known =
+                now >= packed.start + CHECK_EVERY && (one_node || packed.memory_nodes.is_some());
+            if packed.control.is_none() || !known {
                 continue;
             }
-            match seat.act(&placements, journal, self.slice.as_mut()) {
-                Ok(verdict) => {
-                    if is_news(&seat.verdict, &verdict) {
-                        let said = (verdict.cpus.clone(), verdict.reason.to_string());
-                        news.entry(said).or_default().push(seat.target.to_string());
+            match packed.act(placements, journal, self.slice.as_mut()) {
+                Ok(assignment) => {
+                    if is_worth_logging(&packed.assignment, &assignment) {
+                        let said = (assignment.cpus.clone(), assignment.reason.to_string());
+                        changes.entry(said).or_default().push(packed.target.to_string());
                     }
-                    seat.verdict = verdict;
+                    packed.assignment = assignment;
                 }
-                Err(error) => seat.fail(now, &error, journal),
+                Err(error) => packed.fail(now, &error, journal),
             }
         }
-        news.into_iter().for_each(|((cpus, reason), names)| self.log(&cpus, &reason, names));
+        changes.into_iter().for_each(|((cpus, reason), names)| self.log(&cpus, &reason, names));
     }
 
     /// When CPUs come or go the kernel rewrites masks, so everything is let go and learnt afresh.
@@ -182,7 +216,7 @@ impl Packer {
         if cpu_layout::online(&root).is_ok_and(|online| online == self.policy.topology().online) {
             return true;
         }
-        self.seats.values_mut().for_each(|seat| seat.vacate(self.journal.as_ref()));
+        self.targets.values_mut().for_each(|packed| packed.release(self.journal.as_ref()));
         let Ok(topology) = Topology::read(&root) else { return false };
         tracing::info!("CPUs {} are online now; packing starts afresh", topology.online);
         self.policy = Policy::new(topology, self.fill);
@@ -211,7 +245,7 @@ impl Drop for Packer {
     }
 }
 
-impl Seat {
+impl PackedTarget {
     fn observe(
         &mut self,
         now: Duration,
@@ -219,19 +253,44 @@ impl Seat {
         usable: &CpuSet,
         journal: Option<&Journal>,
     ) -> Result<()> {
-        if self.tenant.is_none() && now >= self.start {
-            (self.tenant, self.start) = (Some(Tenant::new(&self.target)), now);
+        if self.control.is_none() && now >= self.start {
+            (self.control, self.start) = (Some(TargetControl::new(&self.target)), now);
+            self.last_busy = now;
         }
-        if let Some(tenant) = &mut self.tenant {
-            self.groups = tenant.observe(now, elapsed, usable, journal)?;
+        if let Some(control) = &mut self.control {
+            let groups = control.observe(now, elapsed, usable, journal)?;
+            self.was_read = groups.is_some();
+            match groups {
+                Some(groups) => self.groups = groups,
+                None => self.groups.iter_mut().for_each(|group| group.demand = Demand::default()),
+            }
+            if self.groups.iter().any(|group| group.demand.running >= LEAST_BUSY) {
+                self.last_busy = now;
+            }
         }
         Ok(())
+    }
+
+    /// Settles whether it is idle. Says how many samples its demand is worth.
+    fn sweep(&mut self, now: Duration, elapsed: Duration, since_last: Duration) -> u32 {
+        let Some(control) = &self.control else { return 1 };
+        // A cgroup's threads can be too short-lived for a sweep to find.
+        let idle = now >= self.last_busy + IDLE_AFTER && self.target.process().is_some();
+        match (std::mem::replace(&mut self.idle, idle), idle) {
+            (true, false) => return idle::samples_in(control.longest_runnable()),
+            (true, true) => {
+                let share = elapsed.div_duration_f64(since_last);
+                self.groups.iter_mut().for_each(|group| group.demand = group.demand.scale(share));
+            }
+            (false, _) => {}
+        }
+        1
     }
 
     fn loads(&self) -> impl Iterator<Item = Load<'_>> {
         self.groups.iter().map(|group| Load {
             allowed: &group.allowed,
-            nodes: self.homes.as_deref().filter(|_| !group.pinned).unwrap_or_default(),
+            nodes: self.memory_nodes.as_deref().filter(|_| !group.pinned).unwrap_or_default(),
             demand: group.demand,
         })
     }
@@ -241,55 +300,58 @@ impl Seat {
         placements: &[Placement],
         journal: Option<&Journal>,
         slice: Option<&mut LongSlice>,
-    ) -> Result<Verdict> {
+    ) -> Result<Assignment> {
+        if let ([only], Reason::Policy(_)) = (placements, &self.assignment.reason)
+            && !self.was_read
+            && only.cpus == self.assignment.cpus
+        {
+            return Ok(Assignment { cpus: only.cpus.clone(), reason: Reason::Policy(only.reason) });
+        }
         let mut cpus = CpuSet::default();
         let mut reason = if self.groups.is_empty() { Reason::NoThreads } else { Reason::Pinned };
         for (group, placement) in self.groups.iter().zip(placements).filter(|it| !it.0.pinned) {
-            if let Some((tenant, journal)) = self.tenant.as_mut().zip(journal) {
-                tenant.place(journal, &group.allowed, &placement.cpus)?;
+            if let Some((control, journal)) = self.control.as_mut().zip(journal) {
+                control.place(journal, &group.allowed, &placement.cpus)?;
             }
             cpus |= &placement.cpus;
             reason = Reason::Policy(placement.reason);
         }
-        if let (Some(tenant), Some(journal), Some(slice)) = (&mut self.tenant, journal, slice) {
-            tenant.set_turns(journal, slice)?;
+        if let (Some(control), Some(journal), Some(slice)) = (&mut self.control, journal, slice) {
+            control.set_slices(journal, slice)?;
         }
         if reason == Reason::Pinned {
             cpus = self.groups.iter().map(|group| &group.allowed).collect();
         }
-        Ok(Verdict { cpus, reason })
+        Ok(Assignment { cpus, reason })
     }
 
     /// A target that cannot be followed is never left narrow: nothing would widen it.
     fn fail(&mut self, now: Duration, error: &anyhow::Error, journal: Option<&Journal>) {
         let reason = Reason::Failed(format!("{error:#}").lines().take(1).collect());
-        let exiting = self.target.process().is_some_and(|process| process.is_gone());
-        if !matches!(self.verdict.reason, Reason::Failed(_))
-            && !exiting
-            && !self.target.has_exited()
-        {
+        if !matches!(self.assignment.reason, Reason::Failed(_)) && !self.target.is_gone() {
             tracing::warn!("cannot pack {}, so it keeps all its CPUs: {error:#}", self.target);
         }
-        self.vacate(journal);
-        self.verdict.reason = reason;
+        self.release(journal);
+        self.assignment.reason = reason;
         self.start = now + RETRY_AFTER;
     }
 
-    fn vacate(&mut self, journal: Option<&Journal>) {
-        if let Some(tenant) = self.tenant.take() {
-            tenant.release(journal);
+    fn release(&mut self, journal: Option<&Journal>) {
+        if let Some(control) = self.control.take() {
+            control.release(journal);
         }
         self.groups.clear();
-        self.verdict = Verdict { cpus: CpuSet::default(), reason: WATCHING };
+        self.idle = false;
+        self.assignment = Assignment { cpus: CpuSet::default(), reason: WATCHING };
     }
 }
 
-fn is_news(before: &Verdict, now: &Verdict) -> bool {
+fn is_worth_logging(before: &Assignment, now: &Assignment) -> bool {
     let says_nothing = now.reason == WATCHING || now.reason == Reason::NoThreads;
     !says_nothing && (before.cpus != now.cpus || before.reason == WATCHING)
 }
 
-/// A cgroup is packed with all below it. Two holds on one tree would each record the other's
+/// A cgroup is packed with all below it. Two targets in one tree would each record the other's
 /// narrow set as the one to put back.
 fn is_inside_another(target: &Target, all: &[Target]) -> bool {
     let path = |target: &Target| match &target.kind {

@@ -13,22 +13,23 @@ use super::meter::Meter;
 use crate::cpu::policy::Demand;
 use crate::linux::affinity::{self, has_exited, stems_from};
 use crate::linux::cpus::CpuSet;
+use crate::linux::cpuset;
 use crate::linux::family::{Family, Narrowed, Threads, ticks_since_boot};
 use crate::linux::journal::{Entry, Journal};
 use crate::linux::process::{Pid, Stat};
 use crate::linux::undo::Change;
 
 #[derive(Clone, Debug, PartialEq)]
-enum Hold {
-    Free,
-    Ours(CpuSet),
+enum MaskOwner {
+    Nobody,
+    Packer(CpuSet),
     /// Pinned by someone else, or real-time, which could starve whatever shared its core.
-    Theirs,
+    Admin,
 }
 
 struct Thread {
     started: u64,
-    hold: Hold,
+    owner: MaskOwner,
     /// Its mask when last read or set.
     mask: CpuSet,
     /// The mask that it would have if nobody had pinned it.
@@ -46,28 +47,37 @@ pub struct Group {
     pub demand: Demand,
 }
 
-pub struct Roster {
+pub struct ThreadSet {
     family: Family,
     threads: BTreeMap<Pid, Thread>,
     /// Every thread that started before this tick has been seen.
-    surveyed: u64,
+    refreshed: u64,
     record: Option<(Narrowed, Entry)>,
     /// Whether a mask has been set since the last full check.
     unsettled: bool,
+    uncounted_waits: bool,
 }
 
-impl Roster {
+impl ThreadSet {
     pub fn new(family: Family) -> Self {
-        Self { family, threads: BTreeMap::new(), surveyed: 0, record: None, unsettled: false }
+        Self {
+            family,
+            threads: BTreeMap::new(),
+            refreshed: 0,
+            record: None,
+            unsettled: false,
+            uncounted_waits: false,
+        }
     }
 
     /// Takes in the threads that are new, and lets go of those that have left.
     /// Says whether there were new ones.
-    pub fn survey(&mut self) -> Result<bool> {
+    pub fn refresh(&mut self) -> Result<bool> {
         let now = ticks_since_boot();
         // Only a thread with our mask can hand it down. A leader adopts its siblings' orphans.
         let leader = |tid| matches!(self.family, Family::Process { pid, .. } if pid == tid);
-        let is_ours = |tid| self.threads.get(&tid).is_none_or(|t| matches!(t.hold, Hold::Ours(_)));
+        let is_ours =
+            |tid| self.threads.get(&tid).is_none_or(|t| matches!(t.owner, MaskOwner::Packer(_)));
         let may_have_forked =
             |tid| self.record.is_some() && (self.unsettled || leader(tid) || is_ours(tid));
         let Threads { own, descendants } = self.family.threads(may_have_forked);
@@ -83,34 +93,32 @@ impl Roster {
         let mut any_new = false;
         for tid in present {
             if !self.threads.contains_key(&tid)
-                && let Some(thread) = unless_exited(tid, self.meet(tid))?
+                && let Some(thread) = unless_exited(tid, self.inspect(tid))?
             {
                 self.threads.insert(tid, thread);
                 any_new = true;
             }
         }
         // A thread gets its start time a little before it can be listed.
-        self.surveyed = now.saturating_sub(1);
+        self.refreshed = now.saturating_sub(1);
         Ok(any_new)
     }
 
-    fn meet(&self, tid: Pid) -> io::Result<Thread> {
+    fn inspect(&self, tid: Pid) -> io::Result<Thread> {
         let Stat { started, kernel_thread, .. } = Stat::of_thread(tid)?;
         let (mask, unpinned) = (affinity::get(tid)?, affinity::unpinned(tid)?);
         let record = self.record.as_ref().filter(|(record, _)| record.covers(tid, started));
         let mut masks = record.into_iter().flat_map(|(record, _)| &record.masks);
-        let hold = match masks.find(|given| stems_from(&mask, given, &unpinned)) {
-            Some(given) => Hold::Ours(given.clone()),
-            None if mask == unpinned && !kernel_thread && !affinity::is_real_time(tid) => {
-                Hold::Free
-            }
-            None => Hold::Theirs,
+        let owner = match masks.find(|given| stems_from(&mask, given, &unpinned)) {
+            Some(given) => MaskOwner::Packer(given.clone()),
+            None if mask == unpinned && !kernel_thread && !must_stay(tid) => MaskOwner::Nobody,
+            None => MaskOwner::Admin,
         };
-        Ok(Thread { started, hold, mask, unpinned, meter: None })
+        Ok(Thread { started, owner, mask, unpinned, meter: None })
     }
 
     /// Makes the threads that are `wanted` ones to pack, and frees any other that inherited a mask.
-    pub fn enlist(&mut self, wanted: impl Fn(Pid) -> bool) -> Result<()> {
+    pub fn select(&mut self, wanted: impl Fn(Pid) -> bool) -> Result<()> {
         for (&tid, thread) in self.threads.iter_mut().filter(|(_, thread)| thread.meter.is_none()) {
             if wanted(tid) {
                 let start = |stat: Stat| Meter::start(tid, stat.state == 'R');
@@ -123,40 +131,53 @@ impl Roster {
     }
 
     /// Looks for masks that someone else has changed, and trims the record to what is still so.
-    pub fn check(&mut self, journal: Option<&Journal>) -> Result<()> {
+    /// Only a `full` check finds a change of cpuset that left the mask as it was.
+    pub fn check(&mut self, journal: Option<&Journal>, full: bool) -> Result<()> {
         for (&tid, thread) in &mut self.threads {
-            unless_exited(tid, thread.check(tid))?;
+            unless_exited(tid, thread.check(tid, full))?;
         }
         let unsettled = std::mem::take(&mut self.unsettled);
         let Some((journal, (record, _))) = journal.zip(self.record.as_ref()) else { return Ok(()) };
         // A thread that was being born during a change may yet turn up with the mask from before.
         let masks =
-            if unsettled { record.masks.clone() } else { self.masks_held().cloned().collect() };
-        self.write_down(journal, masks, |_| false)
+            if unsettled { record.masks.clone() } else { self.masks_given().cloned().collect() };
+        self.update_journal(journal, masks, |_| false)
     }
 
     pub fn has_pinned_threads(&self) -> bool {
-        self.threads.values().any(|thread| thread.hold == Hold::Theirs)
+        self.threads.values().any(|thread| thread.owner == MaskOwner::Admin)
     }
 
-    pub fn holds_nothing(&self) -> bool {
+    pub fn has_narrowed_none(&self) -> bool {
         self.record.is_none()
     }
 
     /// Each thread, and whether it is held narrow: by its own mask, or by a `narrow_cpuset`.
     pub fn packed(&self, narrow_cpuset: bool) -> impl Iterator<Item = (Pid, bool)> + Clone {
         self.threads.iter().map(move |(&tid, thread)| {
-            let narrow = narrow_cpuset || matches!(thread.hold, Hold::Ours(_));
+            let narrow = narrow_cpuset || matches!(thread.owner, MaskOwner::Packer(_));
             (tid, narrow && thread.meter.is_some())
         })
     }
 
-    pub fn measure(&mut self, elapsed: Duration) -> Vec<Group> {
+    pub fn has_uncounted_waits(&self) -> bool {
+        self.uncounted_waits
+    }
+
+    /// The longest that any thread ran or waited between its last two readings.
+    pub fn longest_runnable(&self) -> Duration {
+        let meters = self.threads.values().filter_map(|thread| thread.meter.as_ref());
+        meters.map(|meter| meter.runnable).max().unwrap_or_default()
+    }
+
+    pub fn measure(&mut self, elapsed: Duration, late: bool) -> Vec<Group> {
+        self.uncounted_waits = false;
         let mut groups: Vec<Group> = Vec::new();
         self.threads.retain(|_, thread| {
             let Some(meter) = &mut thread.meter else { return true };
-            let Some(demand) = meter.read(elapsed) else { return false };
-            let pinned = thread.hold == Hold::Theirs;
+            let Some(demand) = meter.read(elapsed, late) else { return false };
+            self.uncounted_waits |= meter.is_behind();
+            let pinned = thread.owner == MaskOwner::Admin;
             let allowed = if pinned { &thread.mask } else { &thread.unpinned };
             match groups
                 .iter_mut()
@@ -174,10 +195,10 @@ impl Roster {
     pub fn place(&mut self, journal: &Journal, allowed: &CpuSet, cpus: &CpuSet) -> Result<()> {
         let narrow = (cpus != allowed).then_some(cpus);
         let moves = |thread: &Thread| {
-            let differs = match &thread.hold {
-                Hold::Free => narrow.is_some(),
-                Hold::Ours(given) => narrow != Some(given),
-                Hold::Theirs => false,
+            let differs = match &thread.owner {
+                MaskOwner::Nobody => narrow.is_some(),
+                MaskOwner::Packer(given) => narrow != Some(given),
+                MaskOwner::Admin => false,
             };
             differs && thread.meter.is_some() && thread.unpinned == *allowed
         };
@@ -187,7 +208,7 @@ impl Roster {
         if narrow.is_some() {
             let mut masks = self.record.as_ref().map(|(r, _)| r.masks.clone()).unwrap_or_default();
             masks.insert(cpus.clone());
-            self.write_down(journal, masks, moves)?;
+            self.update_journal(journal, masks, moves)?;
         }
         self.unsettled = true;
         for (&tid, thread) in self.threads.iter_mut().filter(|(_, thread)| moves(thread)) {
@@ -196,36 +217,41 @@ impl Roster {
         Ok(())
     }
 
-    fn masks_held(&self) -> impl Iterator<Item = &CpuSet> {
-        self.threads.values().filter_map(|thread| match &thread.hold {
-            Hold::Ours(given) => Some(given),
+    fn masks_given(&self) -> impl Iterator<Item = &CpuSet> {
+        self.threads.values().filter_map(|thread| match &thread.owner {
+            MaskOwner::Packer(given) => Some(given),
             _ => None,
         })
     }
 
     /// Makes the journal cover every thread that is ours or is `about_to_move`, and no thread that
     /// is someone else's.
-    fn write_down(
+    fn update_journal(
         &mut self,
         journal: &Journal,
         masks: BTreeSet<CpuSet>,
         about_to_move: impl Fn(&Thread) -> bool,
     ) -> Result<()> {
-        let ours = |thread: &Thread| matches!(thread.hold, Hold::Ours(_)) || about_to_move(thread);
+        let ours =
+            |thread: &Thread| matches!(thread.owner, MaskOwner::Packer(_)) || about_to_move(thread);
         let still_true = |record: &Narrowed| {
             self.threads.iter().all(|(&tid, thread)| match record.covers(tid, thread.started) {
-                true => thread.hold != Hold::Theirs,
+                true => thread.owner != MaskOwner::Admin,
                 false => !ours(thread),
             })
         };
         if self.record.as_ref().is_some_and(|(r, _)| r.masks == masks && still_true(r)) {
             return Ok(());
         }
-        let threads = self.threads.iter().filter(|(_, thread)| ours(thread));
+        let those = |wanted: &dyn Fn(&Thread) -> bool| {
+            let threads = self.threads.iter().filter(|(_, thread)| wanted(thread));
+            threads.map(|(&tid, thread)| (tid, thread.started)).collect()
+        };
         let record = Narrowed {
             family: self.family.clone(),
-            threads: threads.map(|(&tid, thread)| (tid, thread.started)).collect(),
-            since: self.surveyed,
+            threads: those(&ours),
+            since: self.refreshed,
+            others: those(&|it| it.owner == MaskOwner::Admin && it.started >= self.refreshed),
             masks,
         };
         let entry =
@@ -240,51 +266,57 @@ impl Roster {
 }
 
 impl Thread {
-    /// Brings `hold` up to date with what others have done.
-    fn check(&mut self, tid: Pid) -> io::Result<()> {
+    /// Brings `owner` up to date with what others have done.
+    fn check(&mut self, tid: Pid, full: bool) -> io::Result<()> {
         let mask = affinity::get(tid)?;
-        if self.hold == Hold::Free && mask == self.mask && !affinity::is_real_time(tid) {
+        let settled = !full || self.owner == MaskOwner::Nobody;
+        if settled && mask == self.mask && !affinity::is_real_time(tid) {
             return Ok(());
         }
         self.unpinned = affinity::unpinned(tid)?;
         self.mask = mask;
-        let real_time = affinity::is_real_time(tid);
-        match &self.hold {
-            Hold::Ours(given) if stems_from(&self.mask, given, &self.unpinned) => {
-                if real_time {
+        let must_stay = must_stay(tid);
+        match &self.owner {
+            MaskOwner::Packer(given) if stems_from(&self.mask, given, &self.unpinned) => {
+                if must_stay {
                     affinity::unpin(tid)?;
-                    (self.hold, self.mask) = (Hold::Theirs, self.unpinned.clone());
+                    (self.owner, self.mask) = (MaskOwner::Admin, self.unpinned.clone());
                 }
             }
-            _ if self.mask == self.unpinned && !real_time => self.hold = Hold::Free,
-            _ => self.hold = Hold::Theirs,
+            _ if self.mask == self.unpinned && !must_stay => self.owner = MaskOwner::Nobody,
+            _ => self.owner = MaskOwner::Admin,
         }
         Ok(())
     }
 
     /// Sets a narrow mask, or with `None` takes ours off, unless someone else has got there first.
     fn give(&mut self, tid: Pid, cpus: Option<&CpuSet>) -> io::Result<()> {
-        if cpus.is_none() && !matches!(self.hold, Hold::Ours(_)) {
+        if cpus.is_none() && !matches!(self.owner, MaskOwner::Packer(_)) {
             return Ok(());
         }
         if affinity::get(tid)? != self.mask {
-            self.check(tid)?;
+            self.check(tid, true)?;
         }
-        match (&self.hold, cpus) {
-            (Hold::Theirs, _) | (Hold::Free, None) => {}
+        match (&self.owner, cpus) {
+            (MaskOwner::Admin, _) | (MaskOwner::Nobody, None) => {}
             // Its cpuset has changed, and the next decision will know.
             (_, Some(cpus)) if !cpus.is_subset(&self.unpinned) => {}
             (_, Some(cpus)) => {
                 affinity::set(tid, cpus)?;
-                (self.hold, self.mask) = (Hold::Ours(cpus.clone()), cpus.clone());
+                (self.owner, self.mask) = (MaskOwner::Packer(cpus.clone()), cpus.clone());
             }
-            (Hold::Ours(_), None) => {
+            (MaskOwner::Packer(_), None) => {
                 affinity::unpin(tid)?;
-                (self.hold, self.mask) = (Hold::Free, self.unpinned.clone());
+                (self.owner, self.mask) = (MaskOwner::Nobody, self.unpinned.clone());
             }
         }
         Ok(())
     }
+}
+
+/// Whether a thread is not to be packed even though its mask is all of its cpuset.
+fn must_stay(tid: Pid) -> bool {
+    affinity::is_real_time(tid) || cpuset::pins_vcpu(tid)
 }
 
 fn unless_exited<T>(tid: Pid, result: io::Result<T>) -> Result<Option<T>> {

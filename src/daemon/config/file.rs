@@ -7,12 +7,16 @@ use anyhow::{Context, Result, ensure};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::calendar::Window;
+use super::selector::Selector;
 use super::value::{self, Pattern, list, parse_listen, parse_slice, switch, text};
 use super::{Config, HostKeys, Rule, TargetKeys};
+use crate::daemon::history;
 use crate::linux::group::Group;
-use crate::memory::track::SHORTEST_WINDOW;
+use crate::memory::policy::MIN_WINDOW;
+use crate::memory::policy::capacity::LONGEST_TRUST_AFTER;
 use crate::text::{nearest, printable};
-use crate::units::{parse_duration, parse_share, show_duration};
+use crate::units::{Bytes, parse_duration, parse_share, show_duration};
 
 const VERSION: u32 = 1;
 
@@ -33,6 +37,11 @@ const HOST_KEYS: &[Key<HostKeys>] = &[
     ("dry-run", |keys, value| set(&mut keys.dry_run, switch(value)?)),
     ("keep-free", |keys, value| set(&mut keys.keep_free, text(value)?.parse()?)),
     ("daily-swap-writes", |keys, value| set(&mut keys.daily_swap_writes, text(value)?.parse()?)),
+    ("trust-after", |keys, value| {
+        let time = parse_duration(&text(value)?)?;
+        ensure!(time <= LONGEST_TRUST_AFTER, "the longest is 7d");
+        set(&mut keys.trust_after, time)
+    }),
     ("fill", |keys, value| {
         let fill = text(value)?.trim().parse().ok();
         set(&mut keys.fill, fill.context("write a whole number of threads, 1 or more")?)
@@ -40,6 +49,11 @@ const HOST_KEYS: &[Key<HostKeys>] = &[
     ("slice", |keys, value| set(&mut keys.slice, parse_slice(&text(value)?)?)),
     ("listen", |keys, value| set(&mut keys.listen, parse_listen(&text(value)?)?)),
     ("status-group", |keys, value| set(&mut keys.status_group, Group::named(text(value)?.trim())?)),
+    ("history-size", |keys, value| {
+        let (size, least) = (text(value)?.parse()?, history::LEAST_SIZE);
+        ensure!(size == Bytes::ZERO || size >= least, "write {least} or more, or 0 for no history");
+        set(&mut keys.history_size, size)
+    }),
 ];
 
 const TARGET_KEYS: &[Key<TargetKeys>] = &[
@@ -49,7 +63,7 @@ const TARGET_KEYS: &[Key<TargetKeys>] = &[
     ("tracker", |keys, value| set(&mut keys.tracker, value::tracker(value)?)),
     ("cold-after", |keys, value| {
         let window = parse_duration(&text(value)?)?;
-        ensure!(window >= SHORTEST_WINDOW, "the shortest is {}", show_duration(SHORTEST_WINDOW));
+        ensure!(window >= MIN_WINDOW, "the shortest is {}", show_duration(MIN_WINDOW));
         set(&mut keys.cold_after, window)
     }),
     ("floor", |keys, value| set(&mut keys.floor, text(value)?.parse()?)),
@@ -59,7 +73,28 @@ const TARGET_KEYS: &[Key<TargetKeys>] = &[
         let priority = text(value)?.trim().parse().ok();
         set(&mut keys.priority, priority.context("write a whole number, such as -1 or 10")?)
     }),
+    ("balloon", |keys, value| set(&mut keys.balloon, switch(value)?)),
+    ("wake", |keys, value| set(&mut keys.wake, switch(value)?)),
+    ("overflow", |keys, value| set(&mut keys.overflow, switch(value)?)),
+    ("keep-warm", |keys, value| set(&mut keys.keep_warm, list(value, Window::parse)?.into())),
 ];
+
+const SELECTOR_KEYS: &[Key<Selector>] = &[
+    ("name", |keys, value| patterns(&mut keys.names, value, Pattern::name)),
+    ("tag", |keys, value| patterns(&mut keys.tags, value, Pattern::word)),
+    ("metadata", |keys, value| patterns(&mut keys.metadata, value, Pattern::metadata)),
+    ("namespace", |keys, value| patterns(&mut keys.namespaces, value, Pattern::word)),
+];
+
+fn patterns(
+    slot: &mut Vec<Pattern>,
+    value: &DeValue,
+    read: fn(&str) -> Result<Pattern>,
+) -> Result<()> {
+    *slot = list(value, read)?;
+    ensure!(!slot.is_empty(), "an empty list names no VM; give a pattern, such as \"db-*\"");
+    Ok(())
+}
 
 #[derive(Debug, thiserror::Error)]
 #[error("line {line}: {what}")]
@@ -97,8 +132,11 @@ pub fn parse(source: &str) -> Result<Config, Mistake> {
     for entry in entries.iter().filter(|entry| entry.key != "version") {
         if entry.key == "vm" {
             config.rules = lines.rules(entry)?;
-        } else if entry.key == "name" {
-            return Err(entry.mistake("`name` belongs to a rule\nPut a [[vm]] line above it."));
+        } else if names(SELECTOR_KEYS).any(|key| key == entry.key) {
+            let key = &entry.key;
+            return Err(
+                entry.mistake(format!("`{key}` belongs to a rule\nPut a [[vm]] line above it."))
+            );
         } else if !entry.fill(HOST_KEYS, &mut config.host)?
             && !entry.fill(TARGET_KEYS, &mut config.every)?
         {
@@ -156,19 +194,19 @@ impl Lines {
     fn rule(&self, line: usize, table: &DeTable) -> Result<Rule, Mistake> {
         let mut rule = Rule { line, ..Rule::default() };
         for entry in self.entries(table)? {
-            if entry.key == "name" {
-                rule.names = entry.check(list(entry.value, Pattern::new))?;
-            } else if names(HOST_KEYS).chain(["version"]).any(|key| key == entry.key) {
+            if names(HOST_KEYS).chain(["version"]).any(|key| key == entry.key) {
                 return Err(entry.mistake(format!(
                     "`{}` is for the whole host, but stands in a rule\n\
                      Move it above the first [[vm]].",
                     entry.key
                 )));
-            } else if !entry.fill(TARGET_KEYS, &mut rule.keys)? {
-                return Err(entry.unknown(names(TARGET_KEYS).chain(["name"])));
+            } else if !entry.fill(SELECTOR_KEYS, &mut rule.selector)?
+                && !entry.fill(TARGET_KEYS, &mut rule.keys)?
+            {
+                return Err(entry.unknown(names(TARGET_KEYS).chain(names(SELECTOR_KEYS))));
             }
         }
-        if rule.names.is_empty() {
+        if rule.selector.names.is_empty() && !rule.selector.needs_labels() {
             let what = "this rule names no VM\nAdd a line such as name = \"db-*\".".into();
             return Err(Mistake { line, what });
         }
@@ -221,6 +259,12 @@ mod tests {
             ("[[vm]]\nname = 'a'\nflor = '1G'", 3, "Did you mean `floor`?"),
             ("[[vm]]\nname = 'a'\nkeep-free = '1G'", 3, "above the first [[vm]]"),
             ("\n[[vm]]\nexclude = true", 2, "names no VM"),
+            ("[[vm]]\nname = 'a'\ntag = []", 3, "names no VM"),
+            ("[[vm]]\ntags = 'a'", 2, "Did you mean `tag`?"),
+            ("[[vm]]\ntag = 'a;b'", 2, "write a list"),
+            ("[[vm]]\nmetadata = 'flavor'", 2, "path=value"),
+            ("[[vm]]\nmetadata = 'nova:name=a'", 2, "XML prefixes"),
+            ("tag = 'a'", 1, "belongs to a rule"),
             ("[vm]\nname = 'a'", 1, "double brackets"),
             ("[memory]\nkeep-free = '1G'", 1, "unknown section"),
             ("# é\ncold-after = 2m", 2, "straight quotes"),
@@ -231,6 +275,7 @@ mod tests {
             ("targets = ['pid:1']", 1, "another process"),
             ("targets = []", 1, "every VM"),
             ("status-group = 'no such group'", 1, "no group"),
+            ("history-size = 256", 1, "1 MiB or more"),
             ("novelty = 1\nversion = 2", 2, "only version 1"),
         ] {
             let mistake = parse(source).unwrap_err();

@@ -1,24 +1,30 @@
 //! The daemon's settings: the defaults, under the config file, under its rules, under the flags.
 
+mod calendar;
 mod file;
+mod selector;
 mod value;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 
+use self::calendar::Window;
+use self::selector::Selector;
 pub use self::value::{Pattern, parse_listen, parse_slice};
+use super::history;
 use crate::cpu::pack::{DEFAULT_SLICE, Style};
 use crate::cpu::topology::Fill;
 use crate::linux::group::Group;
 use crate::linux::journal::DEFAULT_STATE_DIR;
-use crate::linux::meminfo::MemInfo;
-use crate::linux::root::Root;
+use crate::memory::model::TrackerKind;
+use crate::memory::policy::capacity::DEFAULT_TRUST_AFTER;
 use crate::memory::policy::{HostLimits, Limits};
-use crate::memory::track::TrackerKind;
-use crate::target::{Selection, Spec, Target};
+use crate::memory::pools::check_keep_free;
+use crate::targets::{Labels, Selection, Spec, Target, Vm};
 use crate::text::read_user_file;
 use crate::units::{Amount, Bytes};
 
@@ -40,13 +46,15 @@ pub struct HostKeys {
     pub dry_run: Option<bool>,
     pub keep_free: Option<Amount>,
     pub daily_swap_writes: Option<Amount>,
+    pub trust_after: Option<Duration>,
     pub fill: Option<Fill>,
     pub slice: Option<Duration>,
     pub listen: Option<SocketAddr>,
     pub status_group: Option<Group>,
+    pub history_size: Option<Bytes>,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct TargetKeys {
     pub exclude: Option<bool>,
     pub reclaim: Option<bool>,
@@ -58,23 +66,31 @@ pub struct TargetKeys {
     pub refault_budget: Option<f64>,
     pub pressure_budget: Option<f64>,
     pub priority: Option<i32>,
+    pub balloon: Option<bool>,
+    pub wake: Option<bool>,
+    pub overflow: Option<bool>,
+    pub keep_warm: Option<Arc<[Window]>>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Rule {
     pub line: usize,
-    pub names: Vec<Pattern>,
+    pub selector: Selector,
     pub keys: TargetKeys,
 }
 
 /// How one target is treated.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Care {
     pub exclude: bool,
     pub reclaim: bool,
     pub pack: bool,
     pub tracker: Option<TrackerKind>,
     pub limits: Limits,
+    pub balloon: bool,
+    pub wake: bool,
+    pub overflow: bool,
+    pub keep_warm: Arc<[Window]>,
 }
 
 #[derive(Clone, Debug)]
@@ -82,9 +98,13 @@ pub struct Settings {
     pub selection: Selection,
     pub dry_run: bool,
     pub host: HostLimits,
+    /// Until a VM has been watched for this long, it counts at its full size.
+    pub trust_after: Duration,
     pub packing: Style,
     pub listen: Option<SocketAddr>,
     pub status_group: Option<Group>,
+    /// Zero turns it off.
+    pub history_size: Bytes,
     pub rules: Vec<Rule>,
     every: TargetKeys,
     flags: TargetKeys,
@@ -108,7 +128,7 @@ impl Rule {
     /// Namesakes differ by a suffix, and a rule for their name covers them all.
     pub fn covers(&self, target: &Target) -> bool {
         let name = target.vm().map_or(&target.name, |vm| &vm.name);
-        self.names.iter().any(|pattern| pattern.matches(&name.text()))
+        self.selector.matches(&name.text(), target.labels.as_deref().unwrap_or(&Labels::default()))
     }
 }
 
@@ -120,6 +140,10 @@ impl TargetKeys {
             reclaim: self.reclaim.unwrap_or(base.reclaim),
             pack: self.pack.unwrap_or(base.pack),
             tracker: self.tracker.unwrap_or(base.tracker),
+            balloon: self.balloon.unwrap_or(base.balloon),
+            wake: self.wake.unwrap_or(base.wake),
+            overflow: self.overflow.unwrap_or(base.overflow),
+            keep_warm: self.keep_warm.clone().unwrap_or(base.keep_warm),
             limits: Limits {
                 cold_after: self.cold_after.unwrap_or(limits.cold_after),
                 floor: self.floor.unwrap_or(limits.floor),
@@ -144,38 +168,66 @@ impl Settings {
                 keep_free: flag.keep_free.or(host.keep_free).unwrap_or(usual.keep_free),
                 daily_swap_writes: host.daily_swap_writes.unwrap_or(usual.daily_swap_writes),
             },
+            trust_after: host.trust_after.unwrap_or(DEFAULT_TRUST_AFTER),
             packing: Style {
                 fill: flag.fill.or(host.fill).unwrap_or(Fill::MIN),
                 slice: flag.slice.or(host.slice).unwrap_or(DEFAULT_SLICE),
             },
             listen: flag.listen.or(host.listen),
             status_group: host.status_group,
+            history_size: host.history_size.unwrap_or(history::DEFAULT_SIZE),
             rules: file.rules,
-            // `--pack` turns packing on, but not for a VM that a rule shields from it.
-            every: TargetKeys { pack: flags.every.pack.or(file.every.pack), ..file.every },
-            flags: TargetKeys { pack: None, ..flags.every },
+            // `--pack`, `--balloon` and `--overflow` turn those on, but not for a VM that a rule shields.
+            every: TargetKeys {
+                pack: flags.every.pack.or(file.every.pack),
+                balloon: flags.every.balloon.or(file.every.balloon),
+                overflow: flags.every.overflow.or(file.every.overflow),
+                ..file.every
+            },
+            flags: TargetKeys {
+                pack: None,
+                balloon: None,
+                overflow: flags.every.overflow.filter(|on| !on),
+                ..flags.every.clone()
+            },
         }
     }
 
     /// Fails if this host could never meet them.
     pub fn check_against_host(&self) -> Result<()> {
-        let (keep_free, ram) = (self.host.keep_free, MemInfo::read(&Root::host())?.total);
-        ensure!(
-            keep_free.of(ram) < ram,
-            "keep-free is {keep_free} and this host has {ram}, so it would always be short\n\
-             Give a smaller size, or a share such as 10%."
-        );
-        Ok(())
+        check_keep_free(self.host.keep_free)
     }
 
+    /// A VM whose labels are unknown is left alone, since one of them might ask for that.
     pub fn care(&self, target: &Target) -> Care {
-        self.care_under(self.rules.iter().filter(|rule| rule.covers(target)))
+        let care = self.care_under(self.rules.iter().filter(|rule| rule.covers(target)));
+        Care { exclude: care.exclude || target.labels.is_none(), ..care }
+    }
+
+    /// Reads a VM's labels, if any rule asks about them.
+    pub fn label(&self, target: &mut Target) -> Result<()> {
+        let is_needed = self.rules.iter().any(|rule| rule.selector.needs_labels());
+        let Some(read) = target.vm().filter(|_| is_needed).map(Vm::labels) else { return Ok(()) };
+        target.labels = None;
+        target.labels =
+            Some(read.with_context(|| format!("cannot read the labels of {target}"))?.into());
+        Ok(())
     }
 
     /// Later rules win over earlier ones, key by key.
     pub fn care_under<'a>(&'a self, rules: impl IntoIterator<Item = &'a Rule>) -> Care {
         let limits = Limits::default();
-        let usual = Care { exclude: false, reclaim: true, pack: false, tracker: None, limits };
+        let usual = Care {
+            exclude: false,
+            reclaim: true,
+            pack: false,
+            tracker: None,
+            limits,
+            balloon: false,
+            wake: true,
+            overflow: false,
+            keep_warm: Arc::default(),
+        };
         let ruled = rules.into_iter().map(|rule| &rule.keys);
         let layers = [&self.every].into_iter().chain(ruled).chain([&self.flags]);
         layers.fold(usual, |care, keys| keys.over(care))
@@ -199,6 +251,7 @@ mod tests {
         floor = "50%"
         cold-after = "1h"
         pack = false
+        overflow = false
         [[vm]]
         name = ["db-test?"]
         floor = 0
@@ -206,7 +259,7 @@ mod tests {
 
     fn care(flags: &Config, name: &str) -> Care {
         let settings = Settings::new(flags, file::parse(FILE).unwrap());
-        let covers = |rule: &&Rule| rule.names.iter().any(|pattern| pattern.matches(name));
+        let covers = |rule: &&Rule| rule.selector.matches(name, &Labels::default());
         settings.care_under(settings.rules.iter().filter(covers))
     }
 
@@ -217,6 +270,14 @@ mod tests {
         assert_eq!(limits("db-1").floor, Amount::Share(0.5));
         let both = limits("db-test1");
         assert_eq!((both.floor, both.cold_after.as_secs()), (Amount::Size(Bytes::ZERO), 3600));
+    }
+
+    #[test]
+    fn overflow_is_off_until_it_is_asked_for_and_a_rule_still_shields() {
+        let mut flags = Config::default();
+        assert!(!care(&flags, "web").overflow);
+        flags.every.overflow = Some(true);
+        assert!(care(&flags, "web").overflow && !care(&flags, "db-1").overflow);
     }
 
     #[test]

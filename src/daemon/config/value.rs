@@ -10,8 +10,8 @@ use regex_lite::Regex;
 use toml::de::DeValue;
 
 use crate::linux::slice;
-use crate::memory::track::TrackerKind;
-use crate::target::Spec;
+use crate::memory::model::TrackerKind;
+use crate::targets::Spec;
 use crate::text::printable;
 use crate::units::{parse_duration, show_duration};
 
@@ -24,14 +24,38 @@ pub struct Pattern {
 
 impl Pattern {
     /// The `vm:` that a command line needs is allowed here too.
-    pub fn new(written: &str) -> Result<Self> {
-        ensure!(!written.is_empty(), "a name cannot be empty; \"*\" stands for every VM");
+    pub fn name(written: &str) -> Result<Self> {
+        Self::standing_for(written, written.strip_prefix("vm:").unwrap_or(written))
+    }
+
+    /// A tag or a namespace. One that could match nothing would leave its VMs unprotected.
+    pub fn word(written: &str) -> Result<Self> {
+        ensure!(
+            !written.trim().contains([';', ',', ' ']),
+            "each is one word; for several, write a list such as [\"gold\", \"prod\"]"
+        );
+        Self::standing_for(written, &written.trim().to_lowercase())
+    }
+
+    pub fn metadata(written: &str) -> Result<Self> {
+        let (path, value) = written.split_once('=').unwrap_or((written, ""));
+        ensure!(
+            written.contains(['=', '*']) && !path.contains(':'),
+            "write path=value without XML prefixes, such as \"instance/flavor/name=m1.*\"\n\
+             `overbook vms --json` lists what each VM has."
+        );
+        let (path, equals) = (path.trim().trim_start_matches('/'), written.contains('='));
+        let tidy = format!("{path}{}{}", if equals { "=" } else { "" }, value.trim());
+        Self::standing_for(written, &tidy)
+    }
+
+    fn standing_for(written: &str, name: &str) -> Result<Self> {
+        ensure!(!written.is_empty(), "it cannot be empty; \"*\" stands for any text");
         let translate = |c: char| match c {
             '*' => ".*".into(),
             '?' => ".".into(),
             _ => regex_lite::escape(c.encode_utf8(&mut [0; 4])),
         };
-        let name = written.strip_prefix("vm:").unwrap_or(written);
         let regex = format!("(?s)^{}$", name.chars().map(translate).collect::<String>());
         Ok(Self { written: written.into(), regex: Regex::new(&regex).context("it is too long")? })
     }
@@ -118,7 +142,7 @@ mod tests {
 
     #[test]
     fn only_stars_and_question_marks_are_special() {
-        let matches = |pattern, name| Pattern::new(pattern).unwrap().matches(name);
+        let matches = |pattern, name| Pattern::name(pattern).unwrap().matches(name);
         assert!(matches("db-*", "db-") && matches("vm:db-?", "db-é") && matches("a*z", "a\nz"));
         assert!(matches("a.[b](c)", "a.[b](c)"));
         assert!(!matches("db", "db-1") && !matches("a.c", "abc") && !matches("db", "db\n"));

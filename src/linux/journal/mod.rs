@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
-pub use self::recovery::recover;
+pub use self::recovery::{left_behind, recover};
 use super::root::Root;
 use super::undo::Change;
 
@@ -41,10 +41,6 @@ struct Header {
 enum Line {
     Made { id: u64, change: Change },
     Undone { undone: u64 },
-}
-
-fn boot_id() -> String {
-    Root::host().read("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
 fn json_line(value: &impl Serialize) -> io::Result<Vec<u8>> {
@@ -151,7 +147,7 @@ impl Drop for OpenJournal {
 
 /// Replaces the file at `path` in one step. It is locked before it can be seen there.
 fn write_whole(path: &Path, live: &BTreeMap<u64, Change>) -> io::Result<(File, u64)> {
-    let mut text = json_line(&Header { version: VERSION, boot_id: boot_id() })?;
+    let mut text = json_line(&Header { version: VERSION, boot_id: Root::host().boot_id() })?;
     for (&id, change) in live {
         text.extend(json_line(&Line::Made { id, change: change.clone() })?);
     }
@@ -196,7 +192,7 @@ impl Drop for Entry {
 fn cannot_undo(change: &Change, error: &io::Error) -> anyhow::Error {
     anyhow!(
         "cannot put back the {change}: {error}\n\
-         It stays in the journal: run `overbook undo` as root once the cause is gone."
+         It stays in the journal: once the cause is gone, run `overbook undo` as root, with the same --state-dir."
     )
 }
 

@@ -8,7 +8,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::{DRAFT, EXTENSION, Header, Line, VERSION, boot_id, cannot_undo};
+use super::{DRAFT, EXTENSION, Header, Line, VERSION, cannot_undo};
+use crate::linux::root::Root;
 use crate::linux::undo::Change;
 
 /// What [`recover`] did.
@@ -40,6 +41,29 @@ pub fn recover(state_dir: &Path) -> Result<Recovery> {
     Ok(recovery)
 }
 
+/// The changes that [`recover`] would undo.
+pub fn left_behind(state_dir: &Path) -> Vec<Change> {
+    let paths =
+        fs::read_dir(state_dir.join("journal")).into_iter().flatten().flatten().map(|it| it.path());
+    let changes = |path: std::path::PathBuf| {
+        let file = File::open(&path).ok()?;
+        file.metadata().ok().filter(is_ours)?;
+        file.try_lock_shared().ok()?;
+        // At once, or an `undo` would take it for a running process's.
+        drop(file);
+        Some(parse(&String::from_utf8_lossy(&fs::read(path).ok()?)).ok()?.0.into_values())
+    };
+    paths
+        .filter(|it| it.extension().is_some_and(|it| it == EXTENSION))
+        .filter_map(changes)
+        .flatten()
+        .collect()
+}
+
+fn is_ours(journal: &fs::Metadata) -> bool {
+    journal.uid() == rustix::process::geteuid().as_raw()
+}
+
 /// No change rests on a draft: until it takes its place, the file before it is the journal.
 fn remove_if_abandoned(draft: &Path) {
     if let Some(_locked) = File::open(draft).ok().filter(|file| file.try_lock().is_ok()) {
@@ -65,7 +89,7 @@ fn recover_file(path: &Path, recovery: &mut Recovery) -> Result<()> {
         return Ok(());
     }
     ensure!(
-        metadata.uid() == rustix::process::geteuid().as_raw(),
+        is_ours(&metadata),
         "it belongs to another user, so it is not trusted\nRun `overbook undo` as that user."
     );
     let mut raw = Vec::new();
@@ -118,7 +142,7 @@ pub(super) fn parse(text: &str) -> Result<(BTreeMap<u64, Change>, Option<usize>)
             ),
         }
     }
-    if header.is_none_or(|header| header.boot_id != boot_id()) {
+    if header.is_none_or(|header| header.boot_id != Root::host().boot_id()) {
         changes.retain(|_, change| change.survives_reboot());
     }
     Ok((changes, damaged))

@@ -28,7 +28,7 @@ pub struct Client<'a> {
 }
 
 /// A connection, and the keys that it waits to hear about.
-struct Lane<'a> {
+struct Pipeline<'a> {
     connection: &'a mut Connection,
     keys: Vec<u64>,
     sent: Instant,
@@ -48,27 +48,27 @@ impl<'a> Client<'a> {
         finished: impl Fn(Instant) -> bool,
         replies: &Replies,
     ) -> Result<()> {
-        let lane = |connection| Lane { connection, keys: Vec::new(), sent: Instant::now() };
-        let mut lanes: Vec<Lane> = connections.iter_mut().map(lane).collect();
+        let pipeline = |connection| Pipeline { connection, keys: Vec::new(), sent: Instant::now() };
+        let mut pipelines: Vec<Pipeline> = connections.iter_mut().map(pipeline).collect();
         loop {
-            for lane in &mut lanes {
-                self.collect(lane)?;
+            for pipeline in &mut pipelines {
+                self.collect(pipeline)?;
                 replies.0.store(self.tally.requests(), Relaxed);
-                if !finished(lane.sent) {
-                    lane.keys.extend(keys.by_ref().take(self.workload.pipeline));
-                    self.send(lane)?;
+                if !finished(pipeline.sent) {
+                    pipeline.keys.extend(keys.by_ref().take(self.workload.pipeline));
+                    self.send(pipeline)?;
                 }
             }
-            if lanes.iter().all(|lane| lane.keys.is_empty()) {
+            if pipelines.iter().all(|pipeline| pipeline.keys.is_empty()) {
                 return Ok(());
             }
         }
     }
 
-    fn send(&mut self, lane: &mut Lane) -> Result<()> {
+    fn send(&mut self, pipeline: &mut Pipeline) -> Result<()> {
         let Self { workload: Workload { protocol, key_prefix, .. }, values, .. } = *self;
         self.scratch.clear();
-        for &key in &lane.keys {
+        for &key in &pipeline.keys {
             self.name.truncate(key_prefix.len());
             self.name.extend_from_slice(itoa::Buffer::new().format(key).as_bytes());
             if self.phase == Phase::Fill {
@@ -78,22 +78,22 @@ impl<'a> Client<'a> {
                 protocol.get(&self.name, &mut self.scratch);
             }
         }
-        lane.sent = Instant::now();
-        lane.connection.send(&self.scratch, lane.sent)
+        pipeline.sent = Instant::now();
+        pipeline.connection.send(&self.scratch, pipeline.sent)
     }
 
-    fn collect(&mut self, lane: &mut Lane) -> Result<()> {
-        for key in lane.keys.drain(..) {
-            lane.connection.receive(self.workload.protocol, lane.sent, |reply| {
-                let latency = lane.sent.elapsed();
-                self.judge(key, &reply);
+    fn collect(&mut self, pipeline: &mut Pipeline) -> Result<()> {
+        for key in pipeline.keys.drain(..) {
+            pipeline.connection.receive(self.workload.protocol, pipeline.sent, |reply| {
+                let latency = pipeline.sent.elapsed();
+                self.check_reply(key, &reply);
                 self.tally.record(latency)
             })??;
         }
         Ok(())
     }
 
-    fn judge(&mut self, key: u64, reply: &Reply) {
+    fn check_reply(&mut self, key: u64, reply: &Reply) {
         let faults = &mut self.tally.faults;
         let right = match (reply, self.phase) {
             (Reply::Refused(reason), _) => {

@@ -52,6 +52,7 @@ pub struct Workload {
     pub value_size: Bytes,
     pub compressible: f64,
     pub seed: u64,
+    pub first_request: u64,
     pub hot: f64,
     pub run_length: u64,
     pub access: Access,
@@ -186,7 +187,7 @@ impl Workload {
         // A timed read makes other picks than a counted one, so that it can be its warm-up.
         let skipped = if total == u64::MAX { hot.count() << 24 } else { 0 };
         let key = move |n: u64| match phase {
-            Phase::Read => hot.pick(n.wrapping_add(skipped)),
+            Phase::Read => hot.pick(n.wrapping_add(skipped).wrapping_add(self.first_request)),
             Phase::Fill | Phase::Verify => n,
         };
         (from..to).map(move |n| self.first_key + key(n))

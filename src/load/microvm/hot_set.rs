@@ -78,6 +78,7 @@ impl HotSet {
         visits.map(move |visit| {
             let rank = match self.access {
                 Access::Skewed => zipf.rank(scramble(visit ^ self.seed)),
+                Access::Random => scramble(visit ^ self.seed) % self.len,
                 Access::Uniform | Access::Grouped => visit % self.len,
             };
             // A rank keeps its stop until the window leaves that stop behind.

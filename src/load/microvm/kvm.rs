@@ -1,15 +1,23 @@
-//! A KVM machine with no devices, whose vCPUs start in 64-bit user mode.
+//! A KVM machine whose vCPUs start in 64-bit user mode.
 //!
 //! The guest never enters ring 0, which some nested hypervisors cannot run.
+//!
+//! Like every real VM, it has an in-kernel irqchip and runs with interrupts on. Only then does KVM
+//! hand its swap-ins to a kernel worker, where the process's own fault count misses them. No device
+//! or timer is wired to the irqchip, so no interrupt comes, and the guest needs no handlers.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result, bail};
-use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_regs, kvm_segment, kvm_userspace_memory_region};
+use anyhow::{Context, Result, bail, ensure};
+use kvm_bindings::{
+    KVM_MAX_CPUID_ENTRIES, KVM_MP_STATE_RUNNABLE, kvm_mp_state, kvm_regs, kvm_segment,
+    kvm_userspace_memory_region,
+};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 
+use super::KvmUnavailable;
 use super::content::{HUGE_PAGE, PAGE};
 use super::mailbox::Mailbox;
 use super::program::PROGRAM;
@@ -29,6 +37,8 @@ const ENTRIES_IN_TABLE: u64 = 512;
 const TABLE_ENTRY: u64 = 0x27;
 /// The same, already dirty, and 2 MiB large.
 const HUGE_ENTRY: u64 = TABLE_ENTRY | 0xc0;
+/// The bit that is always set, and the interrupt flag.
+const RFLAGS: u64 = 0x202;
 
 pub struct Vcpu {
     fd: VcpuFd,
@@ -42,20 +52,23 @@ struct Vm {
 }
 
 pub fn available() -> Result<()> {
-    let answers = open()?.get_api_version() > 0;
-    anyhow::ensure!(answers, "/dev/kvm is not a KVM device\nPut the host's device there.");
-    Ok(())
+    open().map(drop)
 }
 
 fn open() -> Result<Kvm> {
-    Kvm::new().map_err(|error| {
+    let kvm = Kvm::new().map_err(|error| {
         let error = io::Error::from(error);
         let fix = match error.kind() {
             io::ErrorKind::PermissionDenied => "Run as root or join the kvm group",
             _ => "Turn on virtualisation and load kvm_intel or kvm_amd",
         };
-        anyhow::anyhow!("cannot open /dev/kvm: {error}\n{fix}.")
-    })
+        KvmUnavailable(format!("cannot open /dev/kvm: {error}\n{fix}."))
+    })?;
+    ensure!(
+        kvm.get_api_version() > 0,
+        KvmUnavailable("/dev/kvm is not a KVM device\nPut the host's device there.".into())
+    );
+    Ok(kvm)
 }
 
 pub fn create(ram: &Arc<Mapping>, mailboxes: &Arc<Mapping>, vcpus: usize) -> Result<Vec<Vcpu>> {
@@ -66,6 +79,7 @@ pub fn create(ram: &Arc<Mapping>, mailboxes: &Arc<Mapping>, vcpus: usize) -> Res
             created => break created.context("KVM cannot create a VM")?,
         }
     };
+    fd.create_irq_chip().context("KVM cannot create an irqchip")?;
     let memory = [Arc::new(firmware(ram.size())?), Arc::clone(mailboxes), Arc::clone(ram)];
     for (slot, (mapping, guest_phys_addr)) in memory.iter().zip([0, MAILBOXES, RAM]).enumerate() {
         let region = kvm_userspace_memory_region {
@@ -126,7 +140,15 @@ impl Vcpu {
         fd.set_sregs(&special)?;
 
         let rdi = MAILBOXES + index * Mailbox::SIZE;
-        fd.set_regs(&kvm_regs { rflags: 0x2, rdi, rsi: RAM, rbp: DOORBELL, ..Default::default() })?;
+        fd.set_regs(&kvm_regs {
+            rflags: RFLAGS,
+            rdi,
+            rsi: RAM,
+            rbp: DOORBELL,
+            ..Default::default()
+        })?;
+        // With an irqchip, each vCPU but the first would wait for a start-up interrupt.
+        fd.set_mp_state(kvm_mp_state { mp_state: KVM_MP_STATE_RUNNABLE })?;
         Ok(Self { fd, _vm: Arc::clone(vm) })
     }
 

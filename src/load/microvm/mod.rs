@@ -29,6 +29,11 @@ use self::vcpus::Shared;
 use crate::linux::mapping::Mapping;
 use crate::units::Bytes;
 
+/// This host cannot run the guest under KVM. The message says why, and what to do.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct KvmUnavailable(String);
+
 /// A guest in this process. Dropping it stops its vCPUs.
 pub struct MicroVm {
     shared: Arc<Shared>,
@@ -41,11 +46,6 @@ impl MicroVm {
     pub fn new(spec: GuestSpec, on_crash: impl Fn() + Clone + Send + 'static) -> Result<Self> {
         let ram = Arc::new(map_ram(&spec)?);
         let mailboxes = Arc::new(Mapping::base_pages(Bytes(Mailbox::SIZE * spec.vcpus as u64))?);
-        if spec.kvm
-            && let Err(error) = kvm_available()
-        {
-            anyhow::bail!("{error:#}\nOr add --no-kvm, to run its workload in a plain process.");
-        }
         let vcpus = if spec.kvm { kvm::create(&ram, &mailboxes, spec.vcpus)? } else { Vec::new() };
         let mut vcpus = vcpus.into_iter();
 
@@ -177,13 +177,13 @@ impl MicroVm {
     fn sweep(&self, task: Task, pages: Range<u64>) -> Result<()> {
         self.while_paused(|| {
             self.shared.change(|state| state.sweep = (task, pages));
-            self.shared.settle()
+            self.shared.wait_until_idle()
         })
     }
 
     fn while_paused<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.shared.state().paused = true;
-        self.shared.settle()?;
+        self.shared.wait_until_idle()?;
         let result = work();
         self.shared.change(|state| state.paused = false);
         result
@@ -214,6 +214,11 @@ fn map_ram(spec: &GuestSpec) -> Result<Mapping> {
         Backing::Memfd => (Mapping::memfd(size), "Give it less memory."),
     };
     let ram = mapped.map_err(|error| anyhow!("cannot map {size} for the guest: {error}\n{fix}"))?;
+    if let Some(part) = spec.merge {
+        ram.allow_merging(part.of(size)).map_err(|error| {
+            anyhow!("cannot let KSM merge guest RAM: {error}\nUse a kernel with CONFIG_KSM.")
+        })?;
+    }
     if spec.mlock {
         ram.lock().map_err(|error| {
             anyhow!("cannot lock {size} of guest RAM: {error}\nRun as root, or raise `ulimit -l`.")

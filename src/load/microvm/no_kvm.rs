@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
+use super::KvmUnavailable;
 use crate::linux::mapping::Mapping;
 
 pub enum Vcpu {}
 
 pub fn available() -> Result<()> {
-    bail!("the microVM runs only on x86-64\nUse an x86-64 host.")
+    bail!(KvmUnavailable("the microVM runs only on x86-64\nUse an x86-64 host.".into()))
 }
 
 pub fn create(_ram: &Arc<Mapping>, _mailboxes: &Arc<Mapping>, _vcpus: usize) -> Result<Vec<Vcpu>> {

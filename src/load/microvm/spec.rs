@@ -30,6 +30,8 @@ pub enum Access {
     /// Every hot page once in each cycle, in random order
     #[default]
     Uniform,
+    /// Any hot page, with the same chance each time
+    Random,
     /// By Zipf's law: a few pages often, most of them rarely
     Skewed,
     /// 1,024 hops within a group of 64 pages, then a random next group
@@ -70,6 +72,8 @@ pub struct GuestSpec {
     /// Every hop also dirties its page.
     pub write: bool,
     pub mlock: bool,
+    /// How much of its RAM, from the start, KSM may merge.
+    pub merge: Option<Amount>,
     pub seed: u64,
     /// Without it, plain threads do the same work.
     pub kvm: bool,
@@ -90,6 +94,7 @@ impl Default for GuestSpec {
             duty: 1.0,
             write: false,
             mlock: false,
+            merge: None,
             seed: 1,
             kvm: true,
         }
@@ -128,7 +133,7 @@ impl GuestSpec {
         );
         ensure!(
             !(self.write && self.access == Access::Grouped),
-            "grouped access only reads\nLeave out --write, or use uniform or skewed access."
+            "grouped access only reads\nLeave out --write, or choose another --access."
         );
         self.hot_size(self.hot).map(drop)
     }

@@ -105,7 +105,7 @@ impl Shared {
     }
 
     /// Waits until no burst runs and no sweep is left. The guest must be paused.
-    pub fn settle(&self) -> Result<()> {
+    pub fn wait_until_idle(&self) -> Result<()> {
         let working = |state: &mut State| {
             !state.halted && (state.bursts_running > 0 || !state.sweep.1.is_empty())
         };

@@ -96,7 +96,11 @@ impl Vm {
     }
 
     pub fn reclaim(&self) -> Finished {
-        self.run("reclaim", "--older-than", &[])
+        self.reclaim_with(&[])
+    }
+
+    pub fn reclaim_with(&self, flags: &[&str]) -> Finished {
+        self.run("reclaim", "--older-than", flags)
     }
 
     fn run(&self, command: &str, window_flag: &str, flags: &[&str]) -> Finished {
@@ -113,6 +117,19 @@ impl Vm {
     pub fn let_it_run(&self) {
         std::thread::sleep(std::time::Duration::from_millis(self.window_ms() / 2));
     }
+}
+
+#[track_caller]
+pub fn doctor_says(check: &str) -> String {
+    let report = overbook(["doctor", "--json"]).succeeds().json();
+    let found = report["checks"].as_array().unwrap().iter().find(|it| it["name"] == check);
+    found.unwrap_or_else(|| panic!("no {check} in {report}")).to_string()
+}
+
+/// A counter of the whole host.
+pub fn vmstat(key: &str) -> u64 {
+    let text = read("/proc/vmstat");
+    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok()).unwrap()
 }
 
 pub fn read(path: impl AsRef<Path>) -> String {

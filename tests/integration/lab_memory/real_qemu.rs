@@ -61,10 +61,20 @@ fn linux_in_qemu_is_found_by_name_and_keeps_its_data() {
     assert!(freed > DATA && charge - cgroup.charge() > DATA);
     assert!(cgroup.read("memory.swap.current").parse::<u64>().unwrap() > DATA);
 
-    let refaults = cgroup.refaults();
+    // One pass can leave the youngest of the cold memory, and that is the data.
+    for _ in 0..2 {
+        only_row(overbook(reclaim));
+    }
+
+    // Without readahead, only the pages that the guest touches come back, each by a major fault.
+    shell("echo 0 >/proc/sys/vm/page-cluster");
+    let faults = cgroup.stat("pgmajfault");
     writeln!(qemu.stdin.as_mut().unwrap()).unwrap();
     assert_eq!(sums.next(), Some(before));
-    assert!(cgroup.refaults() > refaults, "summing it again brought nothing back from swap");
+    let back = (cgroup.stat("pgmajfault") - faults) * PAGE;
+    eprintln!("summing {DATA} bytes again brought {back} back from swap");
+    // Some of the data can share a huge page with memory that the guest keeps using.
+    assert!(back > DATA / 2);
     qemu.kill().unwrap();
     qemu.wait().unwrap();
 }

@@ -7,8 +7,10 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use super::host::*;
+use crate::support::background::Background;
 use crate::support::cgroup::TestCgroup;
 use crate::support::program::{self, Finished};
+use crate::support::vm::rollup;
 use crate::support::{lab, wait_until};
 
 /// The sample of so small a guest is too few pages to count a scattered hot set within 10%.
@@ -91,6 +93,23 @@ fn a_libvirt_guest_on_two_nodes_is_measured_and_goes_to_a_swap_disk() {
 
 #[test]
 #[ignore = "runs in the lab"]
+fn a_guest_that_is_bound_to_a_node_is_warmed_there() {
+    lab::inside!();
+    // The lab's one CPU is on the other node.
+    let vm = Vm::start_behind(&["numactl", "--membind=1"], TestCgroup::new(), "--memory 16M");
+    let pid = Pid::from_raw(vm.guest.pid() as i32).unwrap();
+    kill_process(pid, Signal::STOP).unwrap();
+    wait_until("it is in swap", crate::support::WAIT_TIMEOUT, || {
+        vm.cgroup.empty();
+        vm.cgroup.charge() < 4 * MIB
+    });
+    program::overbook(["warm", "--strict", &format!("pid:{}", vm.guest.pid())]).succeeds();
+    let by_node = anon_by_node(&vm.cgroup);
+    assert!(by_node[0] < MIB && by_node[1] > 15 * MIB, "{by_node:?}");
+}
+
+#[test]
+#[ignore = "runs in the lab"]
 fn what_zram_keeps_is_not_counted_as_freed() {
     lab::inside!();
     let _disk_again = Afterwards(format!("swapoff /dev/zram0; swapon {SWAP_DISK}"));
@@ -140,4 +159,38 @@ fn the_daemon_takes_cold_memory_and_leaves_an_all_hot_guest_alone() {
     assert!((vm.cgroup.refaults() - refaults) * PAGE < 8 * MIB * 3 / 100);
     assert_eq!(all_hot.cgroup.read("memory.swap.current"), "0");
     vm.guest.assert_intact();
+}
+
+#[test]
+#[ignore = "runs in the lab"]
+fn a_shortage_does_not_wait_for_the_end_of_a_short_window() {
+    lab::inside!();
+    let vm = Vm::start("--memory 32M --duty 0%");
+    vm.cgroup.write("memory.max", 64 * MIB);
+    let mut daemon = Background::daemon("--cold-after 70s --keep-free 48M", &[&vm.target]);
+    let row = daemon.wait_for_saving(&vm.target, 8 * MIB);
+    assert!(row["tracker"] == "mglru" && row["window_seconds"] == 10.0, "{row}");
+    daemon.stop();
+}
+
+#[test]
+#[ignore = "runs in the lab"]
+fn swap_ins_that_kvm_does_for_a_vm_in_a_shared_cgroup_are_counted() {
+    lab::inside!();
+    let mut vm = Vm::start("--memory 16M --duty 0%");
+    let mut daemon = Background::daemon("--cold-after 2s --no-wake --tracker probe", &[&vm.target]);
+    let swapped = |vm: &Vm| rollup(vm.guest.pid(), "Swap");
+    daemon.wait_until("its memory out", |_| swapped(&vm) > 15 * MIB);
+    // Out of the swap cache too, so that each page has to be read.
+    let _ = fs::write(vm.cgroup.dir().join("memory.reclaim"), "14M");
+    let before = swapped(&vm);
+    vm.guest.ask("touch 0% 50%");
+    let back = (before - swapped(&vm)) / PAGE;
+    let nearly_all = |row: &Value| row["refaults"].as_u64() > Some(back * 9 / 10);
+    let row = daemon.wait_for_row(&vm.target, "its swap-ins counted", nearly_all);
+    eprintln!("{} of {back} swap-ins were counted", row["refaults"]);
+    assert!(back > 1500, "{back}: {row}");
+    // The back-off lasts 2 s, and an emulated `status` can take as long.
+    daemon.wait_for_log("it went over its");
+    daemon.stop();
 }

@@ -8,12 +8,6 @@ use crate::support::cgroup::TestCgroup;
 use crate::support::lab;
 use crate::support::program::overbook;
 
-fn doctor_says(check: &str) -> String {
-    let report = overbook(["doctor", "--json"]).succeeds().json();
-    let found = report["checks"].as_array().unwrap().iter().find(|it| it["name"] == check);
-    found.unwrap_or_else(|| panic!("no {check} in {report}")).to_string()
-}
-
 #[test]
 #[ignore = "runs in the lab"]
 fn doctor_tells_what_aging_can_do() {
@@ -62,8 +56,6 @@ fn bands_of_different_age_show_apart() {
 #[ignore = "runs in the lab"]
 fn huge_pages_are_measured_in_base_pages_and_stay_huge() {
     lab::inside!();
-    // One visit from khugepaged would bring back half the sample of so small a guest.
-    fs::write("/sys/kernel/mm/transparent_hugepage/khugepaged/max_ptes_swap", "0").unwrap();
     let mut vm = Vm::start("--memory 32M --hot 25% --pages thp --layout scattered");
     // Splitting makes the guest fault on every hot page, which its fill did not.
     vm.guest.ready["fill_seconds"] =

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use super::PATIENCE;
+use super::WAIT_TIMEOUT;
 use super::program::{Finished, command};
 
 /// Stopped on drop.
@@ -20,10 +20,20 @@ pub struct Background {
 
 impl Background {
     pub fn start<'a>(args: impl IntoIterator<Item = &'a str>) -> Self {
+        Self::start_with(args, |command| command)
+    }
+
+    pub fn start_with<'a>(
+        args: impl IntoIterator<Item = &'a str>,
+        adjust: impl FnOnce(&mut Command) -> &mut Command,
+    ) -> Self {
         let state = TempDir::new().unwrap();
         let file = |name| File::create(state.path().join(name)).unwrap();
         let mut command = command(args);
-        command.env("OVERBOOK_STATE_DIR", state.path()).stdout(file("out")).stderr(file("log"));
+        adjust(&mut command)
+            .env("OVERBOOK_STATE_DIR", state.path())
+            .stdout(file("out"))
+            .stderr(file("log"));
         Self { child: command.spawn().unwrap(), state, command }
     }
 
@@ -50,7 +60,7 @@ impl Background {
         let start = Instant::now();
         while !done(self) {
             let alive = self.child.try_wait().unwrap().is_none();
-            assert!(alive && start.elapsed() < PATIENCE, "never saw {what}:\n{}", self.log());
+            assert!(alive && start.elapsed() < WAIT_TIMEOUT, "never saw {what}:\n{}", self.log());
             std::thread::sleep(Duration::from_millis(10));
         }
     }
@@ -62,6 +72,18 @@ impl Background {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// SIGSTOP. Its other threads run on until the one that gets the signal has had a CPU.
+    #[track_caller]
+    pub fn suspend(&mut self) {
+        self.signal(Signal::STOP);
+        self.wait_until("every thread stopped", |this| {
+            let threads = fs::read_dir(format!("/proc/{}/task", this.pid())).unwrap().flatten();
+            let mut all =
+                threads.filter_map(|it| fs::read_to_string(it.path().join("status")).ok());
+            all.all(|status| status.contains("State:\tT"))
+        });
     }
 
     pub fn finish(&mut self) -> Finished {

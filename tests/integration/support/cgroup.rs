@@ -69,6 +69,12 @@ impl TestCgroup {
         self.read(if is_v1() { "memory.usage_in_bytes" } else { "memory.current" }).parse().unwrap()
     }
 
+    /// Has the kernel reclaim what it can. It reports falling short as an error.
+    pub fn empty(&self) {
+        let file = if is_v1() { "memory.force_empty" } else { "memory.reclaim" };
+        let _ = fs::write(self.dir.join(file), self.charge().to_string());
+    }
+
     /// A line of `memory.stat`, children included.
     pub fn stat(&self, key: &str) -> u64 {
         let key = if is_v1() { format!("total_{key} ") } else { format!("{key} ") };

@@ -92,6 +92,11 @@ impl Background {
     }
 }
 
+/// The daemon answers with its last status for 250 ms. After this, the next is a new one.
+pub fn let_status_expire() {
+    std::thread::sleep(std::time::Duration::from_millis(250));
+}
+
 /// The whole response. `request` is a method and a path.
 #[track_caller]
 pub fn http(address: &str, request: &str) -> String {

@@ -1,7 +1,10 @@
 //! A running `overbook load microvm`.
 
+use std::collections::HashSet;
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
@@ -10,9 +13,10 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::program::OVERBOOK;
+use super::vm::PAGE;
 
 /// Only guards against a hang.
-const PATIENCE: Duration = Duration::from_secs(300);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Where it has none, a plain process runs each guest's workload.
 pub fn kernel_has_kvm() -> bool {
@@ -119,13 +123,44 @@ impl Guest {
     }
 
     /// Waits for the guest to end, and gives its exit status.
+    pub fn hot_set(&mut self) -> HashSet<u64> {
+        self.hot_pages().into_iter().flatten().collect()
+    }
+
+    /// The word of each of its filled pages in `pagemap`.
+    pub fn pagemap(&self) -> Vec<u64> {
+        let [first, count] =
+            ["ram_address", "filled_bytes"].map(|it| self.ready[it].as_u64().unwrap() / PAGE);
+        let mut raw = vec![0; count as usize * 8];
+        let file = File::open(format!("/proc/{}/pagemap", self.pid())).unwrap();
+        file.read_exact_at(&mut raw, first * 8).unwrap();
+        raw.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect()
+    }
+
+    /// The numbers of its pages that are not mapped.
+    pub fn paged_out(&self) -> HashSet<u64> {
+        (0..)
+            .zip(self.pagemap())
+            .filter(|(_, word)| word >> 63 == 0)
+            .map(|(page, _)| page)
+            .collect()
+    }
+
+    /// The share of the pages that are out that are cold, and of the cold pages that are out.
+    pub fn precision_and_recall(&mut self) -> (f64, f64) {
+        let (out, hot) = (self.paged_out(), self.hot_set());
+        let right = out.difference(&hot).count() as f64;
+        let pages = self.ready["filled_bytes"].as_u64().unwrap() / PAGE;
+        (right / out.len().max(1) as f64, right / (pages - hot.len() as u64) as f64)
+    }
+
     pub fn wait(&mut self) -> Option<i32> {
         self.child.wait().unwrap().code()
     }
 
     #[track_caller]
     fn next_event(&mut self) -> Value {
-        match self.events.recv_timeout(PATIENCE) {
+        match self.events.recv_timeout(ANSWER_TIMEOUT) {
             Ok(event) => event,
             Err(error) => panic!("no answer from the guest ({error}): {:?}", self.child.try_wait()),
         }

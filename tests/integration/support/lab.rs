@@ -23,6 +23,12 @@ pub fn available() -> bool {
     cfg!(target_arch = "x86_64") && qemu.is_ok()
 }
 
+/// The image of a Linux 6.1 that has idle page tracking. `scripts/test` has built it already.
+pub fn own_kernel() -> String {
+    let script = super::daemon::in_repository("scripts/build-kernel");
+    Finished::of(&mut Command::new(script)).succeeds().stdout.lines().last().unwrap().into()
+}
+
 /// The version that this lab was booted with; `None` on the host.
 pub fn kernel() -> Option<String> {
     std::env::var(KERNEL_VARIABLE).ok()
@@ -68,7 +74,7 @@ impl Lab {
     }
 
     pub fn run(&self, words: &[&str]) -> Finished {
-        let _turn = Turn::wait();
+        let _slot = EmulatorSlot::wait();
         Finished::of(&mut self.command(words))
     }
 
@@ -91,12 +97,12 @@ impl Lab {
 }
 
 /// Emulators that outnumber the host's CPUs only slow each other towards their time limits.
-struct Turn;
+struct EmulatorSlot;
 
 static RUNNING: Mutex<usize> = Mutex::new(0);
 static ONE_ENDED: Condvar = Condvar::new();
 
-impl Turn {
+impl EmulatorSlot {
     fn wait() -> Self {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         *ONE_ENDED.wait_while(RUNNING.lock().unwrap(), |running| *running >= cpus).unwrap() += 1;
@@ -104,7 +110,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for EmulatorSlot {
     fn drop(&mut self) {
         *RUNNING.lock().unwrap() -= 1;
         ONE_ENDED.notify_one();

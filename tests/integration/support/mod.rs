@@ -5,10 +5,12 @@ pub mod cgroup;
 pub mod daemon;
 pub mod guest;
 pub mod lab;
+pub mod linux_guest;
 pub mod memcached;
+pub mod overfull;
 pub mod packing;
+pub mod process;
 pub mod program;
-pub mod puppet;
 pub mod sysroot;
 pub mod vm;
 
@@ -16,6 +18,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 /// Ends the test early unless this machine has what it needs. Under CI that is a failure.
+///
+/// `scripts/test` counts a test as skipped if it prints a line that starts with `skipped: `.
 macro_rules! require {
     ($condition:expr, $reason:expr) => {
         if !$condition {
@@ -58,7 +62,7 @@ pub fn is_root() -> bool {
 }
 
 /// For `wait_until`, on a machine that may be very busy.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Polls until `done`. The limit only guards against a hang: it is no speed target.
 #[track_caller]

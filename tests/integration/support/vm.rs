@@ -79,7 +79,9 @@ impl TestVm {
     /// Returns once every hot page has been visited again, so that any refault has happened.
     pub fn lap(&mut self) {
         let goal = self.guest.hops() + 3 * self.hot() / PAGE;
-        super::wait_until("the guest has gone round", super::PATIENCE, || self.guest.hops() > goal);
+        super::wait_until("the guest has gone round", super::WAIT_TIMEOUT, || {
+            self.guest.hops() > goal
+        });
     }
 }
 
@@ -91,7 +93,12 @@ pub fn bytes(row: &Value, name: &str) -> u64 {
 
 /// A field of `smaps_rollup`, in bytes.
 pub fn rollup(pid: u32, key: &str) -> u64 {
-    let text = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
+    proc_size(pid, "smaps_rollup", key)
+}
+
+/// A line such as `Swap: 12 kB` in a file of the process, in bytes.
+pub fn proc_size(pid: u32, file: &str, key: &str) -> u64 {
+    let text = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
     let kib = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')).unwrap();
     kib.split_whitespace().next().unwrap().parse::<u64>().unwrap() << 10
 }

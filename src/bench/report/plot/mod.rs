@@ -1,10 +1,11 @@
 //! Plots of every run. Each is an SVG that stands alone, and takes a page's colours when in one.
 
-mod canvas;
+pub mod canvas;
+mod trade_off;
 
 use canvas::{Axis, Canvas, WIDTH, colour, dashes};
 
-use super::html::escape;
+use super::xml::escape;
 use super::{defused, number};
 use crate::bench::analysis::{Finding, findings};
 use crate::bench::record::{Better, Results, Run, cell_name};
@@ -28,6 +29,9 @@ pub fn all(results: &Results) -> Vec<Plot> {
     let memory: Trace =
         |run| run.timeline.iter().map(|at| (at.seconds, Bytes(at.memory_bytes).as_mib())).collect();
     let speed: Trace = |run| run.speed.points.clone();
+    let faults: Trace = |run| {
+        run.arrivals.iter().map(|at| (at.guests.into(), at.faults_per_guest_second)).collect()
+    };
     let units = results.runs.iter().map(|run| run.speed.unit.as_str());
     let speed_title = format!("speed ({})", units.max().unwrap_or_default());
 
@@ -39,11 +43,15 @@ pub fn all(results: &Results) -> Vec<Plot> {
         for finding in findings.iter().filter(|f| f.case == *case && f.figure.headline) {
             add(&finding.figure.name, false, dots(results, finding));
         }
-        for (name, title, trace) in [
-            ("memory-over-time", "memory in use (MiB)", memory),
-            ("speed-over-time", &speed_title, speed),
+        if let Some(svg) = trade_off::plot(results, case) {
+            add("freed-against-refaults", false, svg);
+        }
+        for (name, title, x_unit, trace) in [
+            ("memory-over-time", "memory in use (MiB)", " s", memory),
+            ("speed-over-time", &speed_title, " s", speed),
+            ("faults-by-guests", "major faults a guest a second, by guests running", "", faults),
         ] {
-            if let Some(svg) = lines(results, case, title, trace) {
+            if let Some(svg) = lines(results, case, (title, x_unit), trace) {
                 add(name, true, svg);
             }
         }
@@ -135,7 +143,12 @@ fn dots(results: &Results, finding: &Finding) -> String {
 }
 
 /// A line for each run. One that failed ends in a cross.
-fn lines(results: &Results, case: &str, title: &str, trace: Trace) -> Option<String> {
+fn lines(
+    results: &Results,
+    case: &str,
+    (title, x_unit): (&str, &str),
+    trace: Trace,
+) -> Option<String> {
     const LEFT: f64 = 52.0;
     const TOP: f64 = 36.0;
     const BOTTOM: f64 = 226.0;
@@ -151,7 +164,7 @@ fn lines(results: &Results, case: &str, title: &str, trace: Trace) -> Option<Str
         arms.filter(|(_, arm)| runs.iter().any(|(r, _)| r.arm == arm.name)).collect();
     let legend_rows = arms.len().div_ceil(3) as f64;
     let mut canvas = Canvas::new(&titled(case, title), BOTTOM + 34.0 + LEGEND_ROW * legend_rows);
-    canvas.x_axis(&x, TOP, BOTTOM, " s");
+    canvas.x_axis(&x, TOP, BOTTOM, x_unit);
     canvas.y_axis(&y, LEFT, RIGHT);
     let stroke = |arm: usize| {
         format!("fill=\"none\" stroke=\"{}\" stroke-dasharray=\"{}\"", colour(arm), dashes(arm))

@@ -1,6 +1,6 @@
 //! One guest that runs the experiment's script: starting it, and following what it prints.
 
-use std::io::{self, PipeReader, PipeWriter, Read};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::Command;
@@ -10,9 +10,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, kill_process_group};
 
+use super::timed::{self, Work};
 use crate::bench::experiment::trial::Script;
+use crate::bench::run::context::{Role, RunContext};
 use crate::bench::run::output::{self, last_lines};
-use crate::bench::run::stage::{Role, Stage};
 use crate::linux::child::OwnedChild;
 use crate::qemu::running::Running;
 use crate::units::Bytes;
@@ -28,42 +29,48 @@ const KEPT_OUTPUT: Bytes = Bytes::mib(4);
 pub fn whole_text(script: &Script, overbook: &Path, number: u32) -> Result<String> {
     let Script { prepare, run, check, .. } = script;
     let overbook = shlex::try_quote(overbook.to_str().context("overbook's path is not UTF-8")?)?;
+    // A signal would stop it too late, with some or all of the measured part done off the clock.
+    let wait = if script.twins { "read _ <&9 || true\n" } else { "" };
+    let (timed, run) = match script.fleet {
+        Some(_) => (timed::FUNCTION, &format!("while :; do\n{run}\necho '{END}'\ndone")),
+        None => ("", run),
+    };
     Ok(format!(
         "exec 2>&1\n\
          export GUEST={number} SCRATCH=/dev/shm OVERBOOK={overbook}\n\
          mount -t tmpfs -o size=100% scratch $SCRATCH\n\
          overbook() {{ \"$OVERBOOK\" \"$@\"; }}\n\
-         {prepare}\necho '{BEGIN}'\n{run}\necho '{END}'\n{check}\n"
+         {timed}{prepare}\necho '{BEGIN}'\n{wait}{run}\necho '{END}'\n{check}\n"
     ))
 }
 
 enum Shell {
-    /// It lingers after its script until `leash` is closed, so that its memory can be counted.
+    /// It lingers after its script until `stdin` is closed, so that its memory can be counted.
     Process {
         child: OwnedChild,
         output: PipeReader,
-        leash: Option<PipeWriter>,
+        stdin: Option<PipeWriter>,
     },
     Qemu(Running),
 }
 
 impl Shell {
     /// In namespaces of its own, so that all it starts, and its tmpfs, end with it or with us.
-    fn process(stage: &mut Stage, script: &Script, role: Role, number: u32) -> Result<Self> {
+    fn process(context: &mut RunContext, script: &Script, role: Role, number: u32) -> Result<Self> {
         let (output, writer) = io::pipe()?;
         rustix::io::ioctl_fionbio(&output, true)?;
         let mut command = Command::new("unshare");
         command.args(["--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec"]);
         let text = whole_text(script, &std::env::current_exe()?, number)?;
         command.arg(format!("exec 9<&0 </dev/null; {text}ended=$?; read _ <&9 || exit $ended"));
-        command.current_dir(&stage.session.plan.dir);
-        let (input, leash) = io::pipe()?;
+        command.current_dir(&context.session.plan.dir);
+        let (input, stdin) = io::pipe()?;
         command.stdin(input).stderr(writer.try_clone()?).stdout(writer);
         if script.twins {
             command.process_group(0);
         }
-        stage.admit(role, &mut command)?;
-        Ok(Self::Process { child: OwnedChild::spawn(&mut command)?, output, leash: Some(leash) })
+        context.assign_cgroup(role, &mut command)?;
+        Ok(Self::Process { child: OwnedChild::spawn(&mut command)?, output, stdin: Some(stdin) })
     }
 
     /// Adds new output to `into`. Gives the exit status once there is one and no more output.
@@ -90,18 +97,28 @@ pub struct Guest {
     pub began: Option<Instant>,
     pub took: Option<Duration>,
     pub speed: Option<f64>,
+    pub work: Work,
     pub exited: bool,
 }
 
 impl Guest {
-    pub fn start_all(stage: &mut Stage, script: &Script, role: Role) -> Result<Vec<Self>> {
-        (1..=stage.trial.guests).map(|number| Self::start(stage, script, role, number)).collect()
+    pub fn start_all(context: &mut RunContext, script: &Script, role: Role) -> Result<Vec<Self>> {
+        (1..=context.trial.guests)
+            .map(|number| Self::start(context, script, role, number))
+            .collect()
     }
 
-    fn start(stage: &mut Stage, script: &Script, role: Role, number: u32) -> Result<Self> {
+    pub fn start(
+        context: &mut RunContext,
+        script: &Script,
+        role: Role,
+        number: u32,
+    ) -> Result<Self> {
         let shell = match &script.qemu {
-            Some(qemu) => Shell::Qemu(stage.session.kernels.start(stage, qemu, script, number)?),
-            None => Shell::process(stage, script, role, number)?,
+            Some(qemu) => {
+                Shell::Qemu(context.session.kernels.start(context, qemu, script, number)?)
+            }
+            None => Shell::process(context, script, role, number)?,
         };
         Ok(Self {
             name: format!("{role} {number}"),
@@ -111,6 +128,7 @@ impl Guest {
             began: None,
             took: None,
             speed: None,
+            work: Work::default(),
             exited: false,
         })
     }
@@ -124,10 +142,18 @@ impl Guest {
         Ok(kill_process_group(Pid::from_child(child), signal)?)
     }
 
+    /// With twins, its measured part waits for this.
+    pub fn allow_run(&mut self) -> Result<()> {
+        if let Shell::Process { stdin: Some(stdin), .. } = &mut self.shell {
+            stdin.write_all(b"\n").with_context(|| format!("{} has ended", self.name))?;
+        }
+        Ok(())
+    }
+
     /// Lets it end, if it has done its measured part.
     pub fn release(&mut self) {
-        if let (Shell::Process { leash, .. }, Some(_)) = (&mut self.shell, self.took) {
-            *leash = None;
+        if let (Shell::Process { stdin, .. }, Some(_)) = (&mut self.shell, self.took) {
+            *stdin = None;
         }
     }
 
@@ -171,6 +197,9 @@ impl Guest {
     }
 
     fn take_line(&mut self, line: &str, script: &Script) -> bool {
+        if self.work.take_line(line) {
+            return false;
+        }
         let mut line = line;
         if let Some(before) = line.strip_suffix(BEGIN) {
             (line, self.began) = (before, Some(Instant::now()));
@@ -187,13 +216,13 @@ impl Guest {
 
 /// Waits up to `longest` for output, and takes it in. Says whether a new speed was reported.
 pub fn follow_all(
-    stage: &mut Stage,
+    context: &mut RunContext,
     script: &Script,
     guests: &mut [Guest],
     longest: Duration,
 ) -> Result<bool> {
     wait_for_output(guests, longest.min(POLL_EVERY))?;
-    stage.check().map_err(|error| anyhow!("{error:#}{}", last_lines(&guests[0].text)))?;
+    context.check().map_err(|error| anyhow!("{error:#}{}", last_lines(&guests[0].text)))?;
     let mut reported = false;
     for guest in guests.iter_mut().filter(|guest| !guest.exited) {
         reported |= guest.follow(script).with_context(|| guest.name.clone())?;

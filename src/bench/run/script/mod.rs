@@ -1,7 +1,9 @@
 //! A run whose guests each run the experiment's shell script, as processes or inside QEMU.
 
+mod fleet;
 mod guest;
-mod race;
+mod timed;
+mod twins;
 
 use std::time::Duration;
 
@@ -9,39 +11,48 @@ use anyhow::Result;
 
 pub use self::guest::whole_text;
 use self::guest::{Guest, follow_all};
+use super::context::{Role, RunContext};
 use super::output;
-use super::stage::{Role, Stage};
 use crate::bench::experiment::trial::Script;
 use crate::bench::figures;
 
-pub fn run(stage: &mut Stage, script: &Script) -> Result<()> {
-    if script.twins {
-        return race::run(stage, script);
+pub fn run(context: &mut RunContext, script: &Script) -> Result<()> {
+    if let Some(fleet) = script.fleet {
+        return fleet::run(context, script, fleet);
     }
-    stage.run.speed.unit = script.speed_unit.clone();
-    let mut guests = Guest::start_all(stage, script, Role::Guest)?;
+    context.hold_controller(script.prepare_unmanaged)?;
+    if script.twins {
+        return twins::run(context, script);
+    }
+    context.run.speed.unit = script.speed_unit.clone();
+    let mut guests = Guest::start_all(context, script, Role::Guest)?;
     let mut measuring = false;
     while guests.iter().any(|guest| !guest.exited) {
-        if follow_all(stage, script, &mut guests, Duration::MAX)? {
-            stage.record_speed(guests.iter().filter_map(|guest| guest.speed).sum());
+        if follow_all(context, script, &mut guests, Duration::MAX)? {
+            context.record_speed(guests.iter().filter_map(|guest| guest.speed).sum());
         }
         if !measuring && guests.iter().any(|guest| guest.began.is_some()) {
             measuring = true;
-            stage.begin_measuring()?;
+            context.begin_measuring()?;
+            context.hold_controller(false)?;
         }
         if guests.iter().all(|guest| guest.took.is_some()) {
-            stage.end_measuring()?;
+            context.end_measuring()?;
         }
         guests.iter_mut().for_each(Guest::release);
     }
 
     let slowest = guests.iter().filter_map(|guest| guest.took).max().unwrap_or_default();
-    stage.record(figures::SECONDS, slowest.as_secs_f64());
+    context.record(figures::SECONDS, slowest.as_secs_f64());
+    record_readings(context, script, &guests)
+}
+
+fn record_readings(context: &mut RunContext, script: &Script, guests: &[Guest]) -> Result<()> {
     let outputs: Vec<_> = guests.iter().map(|guest| guest.text.as_str()).collect();
     for reading in &script.readings {
         match output::read(reading, &outputs) {
             Err(_) if reading.optional => {}
-            value => stage.record(&reading.figure, value?),
+            value => context.record(&reading.figure, value?),
         }
     }
     Ok(())

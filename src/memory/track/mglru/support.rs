@@ -4,10 +4,13 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
+use std::time::Instant;
 
-use super::self_test::{self, Subject};
+use super::lists::Lists;
 use crate::linux::lru_gen::{self, Features};
+use crate::linux::maps::span;
 use crate::linux::root::Root;
+use crate::memory::track::self_test::{self, Evidence, Subject, Workload};
 
 /// Aging asks KVM from this version, and takes no MMU lock to do so, on x86, from the next.
 const SEES_GUESTS_FROM: (u32, u32) = (6, 12);
@@ -58,14 +61,6 @@ pub enum Unusable {
     BlindToProcesses(Evidence),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Evidence {
-    #[error("shown by a self-test")]
-    SelfTest,
-    #[error("going by its version, since no self-test can run: {0}")]
-    Version(String),
-}
-
 /// Whether aging can be asked for, and looks at page tables at all.
 pub fn check_interface(root: &Root) -> Result<(), Unusable> {
     match Features::read(root) {
@@ -99,18 +94,29 @@ pub fn check(subject: Subject) -> Result<Evidence, Unusable> {
 
 fn judge(subject: Subject) -> Result<Evidence, Unusable> {
     let expected = expected_to_see(subject, Root::host().kernel_version(), std::env::consts::ARCH);
-    let (sees, evidence) = match self_test::aging_sees(subject, expected) {
-        Ok(sees) => (sees, Evidence::SelfTest),
-        Err(error) => {
-            let cause = format!("{error:#}").lines().next().unwrap_or_default().to_string();
-            (expected, Evidence::Version(cause))
-        }
-    };
+    let (sees, evidence) = self_test::judge("aging", subject, expected, share_noticed);
     match subject {
         _ if sees => Ok(evidence),
         Subject::Guest => Err(Unusable::BlindToGuests(evidence)),
         Subject::Process => Err(Unusable::BlindToProcesses(evidence)),
     }
+}
+
+/// Lets a workload's memory grow old, has it use all of that again, and counts what is young.
+fn share_noticed(workload: &mut Workload) -> anyhow::Result<f64> {
+    /// Enough to merge every page into the oldest generation, where long-idle memory is.
+    const AGINGS_TO_GROW_OLD: usize = 5;
+    let mut lists = Lists::new(workload.cgroup.memcg().cgroup().clone());
+    for _ in 0..AGINGS_TO_GROW_OLD {
+        lists.age()?;
+    }
+    let asleep = Instant::now();
+    // Twice, because from Linux 6.14 a page may have to be seen twice to count as used.
+    for _ in 0..2 {
+        workload.go_round()?;
+        lists.age()?;
+    }
+    Ok((lists.total() - lists.idle_since(asleep)).share_of(span(&workload.ram)))
 }
 
 fn expected_to_see(subject: Subject, version: (u32, u32), arch: &str) -> bool {

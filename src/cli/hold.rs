@@ -1,0 +1,76 @@
+//! `overbook hold`
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Result, anyhow};
+
+use super::options::require_root;
+use super::output;
+use super::pause::once_at_rest;
+use super::targets::{self, NamedTargets};
+use super::warm::{Warming, still_in_swap};
+use crate::daemon::status::{State, TargetStatus};
+use crate::daemon::{Hold, NoDaemon};
+use crate::linux::child::run_passing_signals;
+use crate::linux::signals::Stop;
+use crate::targets::Selection;
+use crate::text::printable;
+use crate::units::Bytes;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    targets: NamedTargets,
+
+    #[command(flatten)]
+    warming: Warming,
+
+    /// Do not run the command if any memory stayed in swap
+    #[arg(long)]
+    strict: bool,
+
+    /// What to run, with its arguments. Its exit status is passed on
+    #[arg(last = true, required = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    require_root("hold")?;
+    let (stop, daemon) = (Stop::on_signals()?, args.warming.daemon());
+    let found = targets::find(Selection { specs: args.targets.specs, firecracker: true })?;
+    if !found.errors.is_empty() {
+        return Ok(output::fail_each(&found.errors));
+    }
+    let _hold = Hold::take(&args.warming.state.state_dir, found.targets())?;
+    let is_chosen = |it: &TargetStatus| found.targets().any(|target| it.is(target));
+    match once_at_rest(&daemon, is_chosen, |it| it.held_by.is_none() || it.state == State::Pausing)
+    {
+        Err(error) if error.is::<NoDaemon>() => tracing::warn!(
+            "no daemon is running with the state directory {}; one that starts heeds this hold",
+            daemon.state_dir.display()
+        ),
+        paused => drop(paused?),
+    }
+    let served = args.warming.warm(found, Bytes::MAX, &stop);
+    stop.check()?;
+    let stayed: Vec<_> = still_in_swap(&served).collect();
+    if !served.errors.is_empty() || (args.strict && !stayed.is_empty()) {
+        return Ok(output::fail_each(&served.errors.into_iter().chain(stayed).collect::<Vec<_>>()));
+    }
+    stayed.iter().for_each(|shortfall| tracing::warn!("{shortfall}"));
+
+    let [program, arguments @ ..] = &args.command[..] else { return Ok(ExitCode::SUCCESS) };
+    // The statuses are a shell's.
+    Ok(ExitCode::from(match run_passing_signals(Command::new(program).args(arguments)) {
+        Ok(status) => {
+            status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+        }
+        Err(error) => {
+            output::fail(&anyhow!("cannot run {}: {error}", printable(program.as_encoded_bytes())));
+            if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
+        }
+    }))
+}

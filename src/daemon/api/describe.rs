@@ -1,0 +1,253 @@
+//! Works out the status from what the loop already knows. Nothing here can wait on a target.
+
+use std::time::Duration;
+
+use super::dry_run;
+use super::reading::current_reading;
+use super::room::{more_that_fit, room_under_limits};
+use super::status::{
+    HostStatus, LastPulse, LastWake, OverfullStatus, PackingStatus, State, Step, TargetStatus,
+    WakeStatus,
+};
+use crate::daemon::managed::ManagedTarget;
+use crate::daemon::packing::Packing;
+use crate::daemon::pauses::Pauses;
+use crate::linux::root::Root;
+use crate::memory::policy::{
+    Action, Decision, Goal, HostLimits, Lifecycle, Overfull, Reason, Response, Wake,
+};
+use crate::memory::pools::Pool;
+use crate::memory::reading::Reading;
+use crate::memory::swap::{SWAP_RESERVE, Swap};
+use crate::memory::working_set::WorkingSet;
+use crate::units::{Bytes, show_duration};
+
+/// A command that takes longer than this is worth a mention.
+const SLOW_COMMAND: Duration = Duration::from_secs(15);
+
+pub struct Describer<'a> {
+    pub now: Duration,
+    pub short: &'a [Pool],
+    pub overfull: Vec<(&'a Pool, Overfull)>,
+    pub deadlock_risk: Option<&'a str>,
+    pub packing: Option<&'a Packing>,
+    pub pauses: &'a Pauses,
+    pub limits: &'a HostLimits,
+    pub dry_run: bool,
+}
+
+impl Describer<'_> {
+    pub fn describe<'a>(
+        &self,
+        targets: impl Iterator<Item = &'a ManagedTarget>,
+    ) -> (HostStatus, Vec<TargetStatus>) {
+        let swap = Swap::read(&Root::host()).unwrap_or_default();
+        let (memory, managed) = (swap.memory, Vec::from_iter(targets));
+        // Compressed swap is itself in memory. Only the host's ratio is known, not each target's.
+        let mut targets: Vec<_> = managed.iter().map(|it| self.target(it, swap.cost())).collect();
+        targets.sort_by(|a, b| a.target.cmp(&b.target));
+
+        let keep_free = self.limits.keep_free.of(memory.total);
+        // Until a tracker has looked, RAM on hugetlbfs or in a file does not show in its size.
+        let is_sized = |vm: &&TargetStatus| vm.measured || vm.state != State::Blocked;
+        let vms = targets.iter().filter(|status| status.target.starts_with("vm:")).filter(is_sized);
+        let vms = vms.map(|vm| {
+            let (resident, swapped) = (vm.memory.resident_bytes, vm.memory.swapped_bytes);
+            (resident + (swapped - vm.saved_bytes), swapped)
+        });
+        let pools = managed
+            .iter()
+            .filter(|it| it.target.vm().is_some())
+            .map(|it| it.lifecycle.known_pools());
+        let room =
+            room_under_limits(&Vec::from_iter(pools), |pool| pool.room(self.limits.keep_free));
+        let (room, swap_room) =
+            (room.min(memory.available - keep_free), swap.room(SWAP_RESERVE).unwrap_or_default());
+        let host = HostStatus {
+            memory_bytes: memory.total,
+            free_bytes: memory.available,
+            keep_free_bytes: keep_free,
+            swap_bytes: memory.swap_total,
+            swap_free_bytes: memory.swap_free,
+            swap_warning: self.deadlock_risk.map(String::from),
+            short: self.short.iter().map(Pool::to_string).collect(),
+            overfull: self
+                .overfull
+                .iter()
+                .map(|(pool, it)| self.overfull(pool, it, &managed))
+                .collect(),
+            projected: None,
+            saved_bytes: targets.iter().map(|target| target.saved_bytes).sum(),
+            more_vms_fit: more_that_fit(vms.collect(), room, swap_room),
+            safe_overcommit_ratio: None,
+        };
+        (HostStatus { projected: dry_run::host_gain(&managed, &host), ..host }, targets)
+    }
+
+    fn overfull(&self, pool: &Pool, it: &Overfull, managed: &[&ManagedTarget]) -> OverfullStatus {
+        let overflow = it.response == Response::Overflow;
+        let bears = |lifecycle: &Lifecycle| match overflow {
+            true => lifecycle.kept_out() > Bytes::ZERO,
+            false => lifecycle.is_thrashing(self.now),
+        };
+        let bearers =
+            managed.iter().filter(|it| it.lifecycle.pools().contains(pool) && bears(&it.lifecycle));
+        let mut borne_by: Vec<String> = bearers.map(|it| it.target.to_string()).collect();
+        borne_by.sort();
+        let reason = match it.response {
+            Response::NobodyCanBear if self.dry_run => "this is a dry run".into(),
+            response => response.to_string(),
+        };
+        OverfullStatus {
+            pool: pool.to_string(),
+            shortfall_bytes: it.shortfall,
+            overflow,
+            reason,
+            borne_by,
+        }
+    }
+
+    fn target(&self, managed: &ManagedTarget, compression_cost: f64) -> TargetStatus {
+        let ManagedTarget { target, lifecycle, care, .. } = managed;
+        let (label, (reading, window)) = (target.to_string(), current_reading(target, lifecycle));
+        let mut memory = WorkingSet::new(target, lifecycle.tracker(), &reading, window);
+        let measured = !window.is_zero();
+        if !measured {
+            (memory.hot_bytes, memory.cold_bytes) = (Bytes::ZERO, Bytes::ZERO);
+            (memory.hot_at_least_bytes, memory.hot_at_most_bytes) = (Bytes::ZERO, Bytes::ZERO);
+            memory.ages.clear();
+        }
+        let assignment = self.packing.and_then(|packing| packing.assignment(&target.id()));
+        let paused = self.pauses.left(target);
+        let (state, decision, fix) = self.standing(managed, paused, assignment.is_some());
+        let is_watched = lifecycle.settings().goal != Goal::LeaveAlone;
+        let refaults = is_watched.then(|| lifecycle.refaults_per_minute());
+        let (reclaimed_bytes, faults) = lifecycle.totals();
+        let out = memory.swapped_bytes - lifecycle.usage().swap_cache;
+        // A balloon drops a snapshot's pages too, and that is not our saving.
+        let dropped = lifecycle.usage().dropped.min(reclaimed_bytes);
+        let (wakes, drops) = (lifecycle.wakes(), lifecycle.drops());
+        let dropped_bytes = drops.still_dropped(memory.resident_bytes + memory.swapped_bytes);
+        let last_wake = |(ended, wake)| LastWake {
+            seconds_ago: self.now.saturating_sub(ended).as_secs_f64(),
+            wake: wake_status(wake),
+        };
+        TargetStatus {
+            target: label,
+            saved_bytes: out.scale(1.0 - compression_cost) + dropped.max(dropped_bytes),
+            memory,
+            measured,
+            provisional: measured && window < care.limits.cold_after,
+            projected: dry_run::projection(managed).map(|it| it.gain()),
+            reclaimed_bytes,
+            refaults: faults.refaults,
+            refaults_per_minute: refaults.map(|(rate, _)| rate),
+            refault_budget_per_minute: refaults.map(|(_, budget)| budget),
+            stalled_seconds: faults.stalled.as_secs_f64(),
+            state,
+            decision,
+            last_action: managed
+                .last_action
+                .as_ref()
+                .filter(|_| !self.dry_run)
+                .map(|it| self.step(it)),
+            fix,
+            paused_seconds: paused.map(|left| left.as_secs_f64()),
+            packing: assignment.map(|assignment| PackingStatus {
+                cpus: assignment.cpus.iter().map(|cpu| cpu.0).collect(),
+                reason: assignment.reason.to_string(),
+            }),
+            held_by: self.pauses.holds.holder(target),
+            idle_age_seconds: is_watched.then(|| lifecycle.idle_age().as_secs_f64()),
+            wakes: wakes.count,
+            wake_totals: wake_status(wakes.total),
+            last_wake: wakes.last.map(last_wake),
+            warmed_bytes: wakes.warmed,
+            dropped_bytes,
+            overflow_bytes: lifecycle.kept_out(),
+            pulses: drops.pulses,
+            last_pulse: drops.last.as_ref().map(|(ended, bytes, why)| LastPulse {
+                seconds_ago: self.now.saturating_sub(*ended).as_secs_f64(),
+                dropped_bytes: *bytes,
+                reason: why.to_string(),
+            }),
+        }
+    }
+
+    fn standing(
+        &self,
+        managed: &ManagedTarget,
+        paused: Option<Duration>,
+        packed: bool,
+    ) -> (State, Step, Option<String>) {
+        let ManagedTarget { lifecycle, care, decision, .. } = managed;
+        let idle = |state, text: &str| {
+            let (reason, fix) = text
+                .split_once('\n')
+                .map_or((text, None), |(cause, fix)| (cause, Some(fix.into())));
+            (
+                state,
+                Step { action: "leave alone".into(), reason: reason.into(), ..self.step(decision) },
+                fix,
+            )
+        };
+        let whole_seconds =
+            |time: Duration| show_duration(Duration::from_secs(time.as_secs_f64().ceil() as u64));
+        let unanswered = lifecycle.unanswered_for(self.now).filter(|time| *time >= SLOW_COMMAND);
+        let is_cold = |it: &Reading| it.takeable(care.limits.cold_after) > it.margin;
+        let pretended = managed
+            .last_action
+            .as_ref()
+            .filter(|_| self.dry_run && lifecycle.settled().is_some_and(is_cold));
+        let held =
+            self.pauses.holds.holder(&managed.target).map(|pid| format!("it is held by pid {pid}"));
+        let paused =
+            held.or(paused.map(|left| format!("it is paused for another {}", whole_seconds(left))));
+        match (paused, unanswered, &decision.1.reason) {
+            (Some(_), ..) if packed || !managed.is_at_rest() => {
+                idle(State::Pausing, "it is being paused")
+            }
+            _ if care.exclude => idle(State::Excluded, "the config excludes it"),
+            (Some(reason), ..) => idle(State::Paused, &reason),
+            _ if !care.reclaim => idle(State::ReclaimOff, "reclaim is off"),
+            (_, Some(time), _) => {
+                let cause = format!("its worker has not answered for {}", whole_seconds(time));
+                idle(
+                    State::Blocked,
+                    &format!("{cause}\nIf that lasts a minute, another is started."),
+                )
+            }
+            (.., Reason::Blocked(obstacle)) => idle(State::Blocked, &obstacle.to_string()),
+            _ if decision.1.action == Action::Prefetch => {
+                (State::Waking, self.step(decision), None)
+            }
+            (.., reason) => match pretended {
+                Some(action) => (State::Holding, self.step(action), None),
+                None => (state_of(reason), self.step(decision), None),
+            },
+        }
+    }
+
+    fn step(&self, (when, Decision { action, reason }): &(Duration, Decision)) -> Step {
+        let would = if self.dry_run && action.is_lasting() { "would " } else { "" };
+        let seconds_ago = self.now.saturating_sub(*when).as_secs_f64();
+        Step { action: format!("{would}{action}"), reason: reason.to_string(), seconds_ago }
+    }
+}
+
+fn wake_status(Wake { took, prefetched, used }: Wake) -> WakeStatus {
+    WakeStatus { seconds: took.as_secs_f64(), prefetched_bytes: prefetched, used_bytes: used }
+}
+
+fn state_of(reason: &Reason) -> State {
+    match reason {
+        Reason::Growing | Reason::Measuring | Reason::StillReturning => State::Measuring,
+        Reason::Idle(_) | Reason::Short(_) | Reason::MakingRoom(_) | Reason::Queued => {
+            State::Reclaiming
+        }
+        Reason::Overfull => State::Overflowing,
+        Reason::Refaults | Reason::Pressure => State::BackingOff,
+        Reason::SwapFull | Reason::UnsafeSwap => State::Blocked,
+        _ => State::Holding,
+    }
+}

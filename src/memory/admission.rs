@@ -1,0 +1,216 @@
+//! Gathers what the policy needs to say whether one more VM fits: every VM's claim to memory, and
+//! what the pools have.
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::policy::Lifecycle;
+use super::policy::capacity::{Balance, Demand, GuestRam, Supply};
+use super::pools::Pool;
+use super::swap::{SWAP_RESERVE, Swap};
+use crate::linux::cgroup::Cgroup;
+use crate::linux::maps::{Backing, span};
+use crate::linux::memcg::Memcg;
+use crate::linux::process::{Pid, all_pids};
+use crate::linux::root::Root;
+use crate::linux::rss::Rss;
+use crate::targets::{Kind, Target, Vm};
+use crate::text::printable;
+use crate::units::{Amount, Bytes};
+
+/// What seldom changes about a VM. Reading it can wait on the VM.
+#[derive(Clone, Debug, Default)]
+pub struct Profile {
+    /// Without what is on hugetlbfs, which comes out of memory that the host has set aside.
+    pub size: Bytes,
+    pub protected: Bytes,
+    pub cgroup: Option<Cgroup>,
+}
+
+impl Profile {
+    pub fn read(vm: &Vm) -> Result<Self> {
+        let ram = vm.ram()?;
+        let ordinary = ram.iter().filter(|it| it.backing != Backing::Hugetlb);
+        let size = ordinary.map(|it| span(&it.addresses)).sum::<Bytes>();
+        // From a container, it may be out of sight.
+        let memcg = Memcg::of(&vm.process).ok().flatten();
+        let size = size - vm.unplugged(&ram)?.unwrap_or_default();
+        Ok(Self {
+            size,
+            protected: memcg.as_ref().map(Memcg::protected).unwrap_or_default(),
+            cgroup: memcg.map(|it| it.cgroup().clone()),
+        })
+    }
+
+    /// Never waits on the VM.
+    pub fn ram(&self, vm: &Vm, lifecycle: Option<&Lifecycle>) -> Option<GuestRam> {
+        let rss = Rss::of(&vm.process).ok()?;
+        let resident = rss.anon + rss.shmem - lifecycle.map_or(Bytes::ZERO, Lifecycle::overhead);
+        // VmSwap leaves shared memory out.
+        let swapped = rss.swap.max(lifecycle.map_or(Bytes::ZERO, |it| it.usage().swapped));
+        Some(GuestRam { size: self.size, resident, swapped: swapped.min(self.size - resident) })
+    }
+}
+
+/// One VM's demand, and the pools that it falls on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Claim {
+    /// It is safe to print.
+    pub target: String,
+    pub pid: Pid,
+    pub demand: Demand,
+    /// Escaped, since JSON cannot carry every path.
+    cgroup: Option<String>,
+    /// Those that it is bound to, if any; `None` if nobody has looked.
+    nodes: Option<BTreeSet<u32>>,
+}
+
+impl Claim {
+    /// `pools` are its own, or none if they are not known.
+    pub fn new(
+        target: &Target,
+        vm: &Vm,
+        profile: &Profile,
+        pools: &[Pool],
+        demand: Demand,
+    ) -> Self {
+        let bound = pools.iter().find_map(|pool| match pool {
+            Pool::Nodes(nodes) => Some(nodes.clone()),
+            _ => None,
+        });
+        let path = profile.cgroup.as_ref().map(Cgroup::path);
+        Self {
+            target: target.to_string(),
+            pid: vm.process.pid(),
+            demand,
+            cgroup: path.map(|it| printable(it.as_os_str().as_encoded_bytes())),
+            nodes: (!pools.is_empty()).then(|| bound.unwrap_or_default()),
+        }
+    }
+
+    /// Whether all its memory must come out of the pool.
+    pub fn is_in(&self, pool: &Pool) -> bool {
+        match pool {
+            Pool::Host => true,
+            Pool::Nodes(nodes) => {
+                self.nodes.as_ref().is_some_and(|own| !own.is_empty() && own.is_subset(nodes))
+            }
+            Pool::Limit(path) => self
+                .cgroup
+                .as_ref()
+                .is_some_and(|own| Path::new(own).starts_with(printable(path.as_encoded_bytes()))),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Claims {
+    pub keep_free: Amount,
+    /// Nothing is written to it while memory is short.
+    pub has_unsafe_swap: bool,
+    pub vms: Vec<Claim>,
+}
+
+impl Claims {
+    /// Adds, in full, the VMs that have no claim yet: one may have started a moment ago. Finding
+    /// their nodes walks their page tables.
+    pub fn add_other_vms(&mut self, needs_nodes: bool) -> Result<()> {
+        self.vms.retain(|it| !needs_nodes || it.nodes.is_some());
+        let known: HashSet<Pid> = self.vms.iter().map(|it| it.pid).collect();
+        let pids = all_pids().context("cannot list processes")?.into_iter();
+        for vm in pids.filter(|pid| !known.contains(pid)).filter_map(Vm::open) {
+            let target = Target::new(vm.name.clone(), Kind::Vm(vm.clone()));
+            let claim = Profile::read(&vm).and_then(|profile| {
+                let pools = if needs_nodes { Pool::of(&target)? } else { Vec::new() };
+                let demand = profile.ram(&vm, None).map(Demand::in_full);
+                Ok(demand.map(|demand| Claim::new(&target, &vm, &profile, &pools, demand)))
+            });
+            if !vm.process.is_gone() {
+                self.vms
+                    .extend(claim.with_context(|| format!("cannot tell the size of {target}"))?);
+            }
+        }
+        Ok(())
+    }
+
+    /// The pools of NUMA nodes that a VM bound to this one would take from.
+    pub fn pools_with_node(&self, node: u32) -> BTreeSet<Pool> {
+        let bindings = self.vms.iter().filter_map(|it| it.nodes.clone());
+        bindings.filter(|it| it.contains(&node)).chain([[node].into()]).map(Pool::Nodes).collect()
+    }
+
+    /// The host's, and that of each of `others` which has a limit. The tightest comes first.
+    pub fn balances(&self, others: impl IntoIterator<Item = Pool>) -> Result<Vec<(Pool, Balance)>> {
+        let swap = Swap::read(&Root::host()).context("cannot read /proc/meminfo")?;
+        let room = swap.room(SWAP_RESERVE).ok().filter(|_| !self.has_unsafe_swap);
+        let mut balances = Vec::new();
+        for pool in [Pool::Host].into_iter().chain(others) {
+            let (level, swap_limit) = match &pool {
+                Pool::Limit(path) => {
+                    let Ok(level) = pool.level() else { continue };
+                    let memcg = Cgroup::named(Path::new(path)).and_then(Memcg::new);
+                    (level, memcg.and_then(|it| it.swap_headroom()).map(|it| it.free))
+                }
+                _ => (
+                    pool.level().with_context(|| format!("cannot read the memory of {pool}"))?,
+                    None,
+                ),
+            };
+            let supply = Supply {
+                level,
+                keep_free: pool.to_keep_free(self.keep_free, level.capacity),
+                swap_room: room.unwrap_or_default().min(swap_limit.unwrap_or(Bytes::MAX)),
+                swap_cost: if pool == Pool::Host { expected_cost(&swap) } else { 0.0 },
+            };
+            let members = self.vms.iter().filter(|it| it.is_in(&pool)).map(|it| &it.demand);
+            let balance = Balance::of(supply, members);
+            balances.push((pool, balance));
+        }
+        balances.sort_by_key(|(_, balance)| balance.left());
+        Ok(balances)
+    }
+}
+
+/// A zram that holds little says nothing yet of how well guests compress.
+fn expected_cost(swap: &Swap) -> f64 {
+    const ASSUMED: f64 = 0.5;
+    let is_untried = swap.next_area().is_some_and(|area| area.zram.is_some())
+        && swap.in_zram().stored < Bytes::mib(64);
+    if is_untried { ASSUMED } else { swap.cost() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn claim(cgroup: &str, nodes: &[u32]) -> Claim {
+        Claim {
+            target: "vm:a".into(),
+            pid: Pid(1),
+            demand: Demand::in_full(GuestRam::default()),
+            cgroup: Some(printable(cgroup)),
+            nodes: Some(nodes.iter().copied().collect()),
+        }
+    }
+
+    #[test]
+    fn a_vm_is_in_the_cgroups_above_it_and_not_in_one_with_a_similar_name() {
+        let vm = claim(r"/vm\x2da.slice/one", &[]);
+        let paths = ["/", r"/vm\x2da.slice", r"/vm\x2da.slice/one", r"/vm\x2da.slice/on", "/vm"];
+        let within = paths.map(|path| vm.is_in(&Pool::Limit(path.into())));
+        assert_eq!(within, [true, true, true, false, false]);
+    }
+
+    #[test]
+    fn a_vm_on_one_node_takes_from_those_that_are_bound_to_it_and_another() {
+        let vms = [&[][..], &[0], &[0, 1], &[2, 3]].map(|nodes| claim("/", nodes)).to_vec();
+        let claims = Claims { keep_free: Amount::Share(0.1), has_unsafe_swap: false, vms };
+        let members =
+            |pool: Pool| (pool.to_string(), claims.vms.iter().filter(|it| it.is_in(&pool)).count());
+        let found: Vec<_> = claims.pools_with_node(1).into_iter().map(members).collect();
+        assert_eq!(found, [("NUMA node 0+1".into(), 2), ("NUMA node 1".into(), 0)]);
+    }
+}

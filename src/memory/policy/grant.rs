@@ -1,0 +1,88 @@
+//! What a lifecycle asks of the allocator, and what it is told.
+
+use std::time::Duration;
+
+use super::reason::Reason;
+use crate::memory::pools::Pool;
+use crate::units::Bytes;
+
+/// Which rate a write goes at, and whether the daily cap holds for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pace {
+    #[default]
+    AtEase,
+    /// It began to give for a shortage, and the next may follow soon. Fast, but under the cap.
+    AfterShortage,
+    Short,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shortage {
+    pub pool: Pool,
+    /// Less than half of what should be free is, so even a little is worth taking.
+    pub critical: bool,
+    /// It has enough free, but not for what is waiting to come back from swap.
+    pub is_for_prefetch: bool,
+}
+
+/// What a lifecycle could use in this round.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub pace: Pace,
+    pub priority: i32,
+    /// For its sample, or for priming.
+    pub to_measure: Bytes,
+    /// What it can give at once, by age, the oldest first.
+    pub cold: Vec<(Duration, Bytes)>,
+    /// What it has been able to evict in a second.
+    pub speed: Bytes,
+    pub has_begun: bool,
+    /// What it should be able to give soon.
+    pub expected: Bytes,
+    /// What splitting its huge pages would free.
+    pub split_gain: Bytes,
+    pub prefetch: Option<PrefetchRequest>,
+
+    // For overflow.
+    pub can_bear: Bytes,
+    pub may_have_cold: bool,
+    pub swapped: Bytes,
+    pub least_age: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PrefetchRequest {
+    pub bytes: Bytes,
+    /// What it is reading now, which free memory may not show yet.
+    pub under_way: Bytes,
+    pub since: Duration,
+    /// Others give cold memory for it, and it takes its turn at the disk. Not so for huge pages.
+    pub is_needed: bool,
+    /// Those of lower priority wait for it.
+    pub holds_disk: bool,
+}
+
+/// Holds until the next round.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Grant {
+    pub to_measure: Bytes,
+    pub to_evict: Bytes,
+    pub pace: Pace,
+    pub split: bool,
+    pub to_prefetch: Bytes,
+    /// Reading any would make a pool short.
+    pub has_no_room: bool,
+    /// It is in a pool whose targets thrash, or would without overflow.
+    pub is_overfull: bool,
+    /// The size that its set should have, while it bears a shortfall. That is paid from `to_evict`.
+    pub keep_out: Option<Bytes>,
+    /// Why it got nothing of what it asked for.
+    pub withheld: Option<Reason>,
+}
+
+impl Grant {
+    /// For a lifecycle that has the host to itself.
+    pub fn of(bytes: Bytes) -> Self {
+        Self { to_measure: bytes, to_evict: bytes, ..Self::default() }
+    }
+}

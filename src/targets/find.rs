@@ -1,0 +1,255 @@
+//! From what the user typed to targets, once or again and again.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::vm::{NamedBy, holds_vm};
+use super::{Kind, Manager, Name, Spec, Target, Vm};
+use crate::linux::cgroup::Cgroup;
+use crate::linux::process::{Pid, Process, Stat, all_pids, raise_descriptor_limit};
+use crate::linux::uevent::KvmEvents;
+use crate::text::nearest;
+
+/// How often every process is looked at anyway, in case KVM's announcements do not reach us.
+const FULL_SCAN_EVERY: Duration = Duration::from_secs(30);
+/// How often cgroups are listed again, for processes that were moved. Each target can mean a
+/// cgroup to list, so it is done less often when there are many.
+const RELIST_EVERY: Duration = Duration::from_secs(3);
+const TARGETS_PER_RELIST: usize = 8;
+
+pub const FIRECRACKER_CAUTION: &str = "Firecracker's diff snapshots can miss pages that are in swap, and most trackers swap a few to measure";
+
+/// A guest that `overbook` starts for a moment to try the kernel on. Touching it would spoil that.
+pub const SELF_TEST_GUEST: &str = "overbook-self-test";
+
+/// Which targets are wanted. With no specs, that is every VM.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Selection {
+    pub specs: Vec<Spec>,
+    /// Also take Firecracker VMs that were not named one by one.
+    pub firecracker: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Found {
+    pub targets: Vec<Target>,
+    /// Firecracker VMs that were left out.
+    pub passed_over: Vec<Target>,
+    /// An error for each spec that matches nothing.
+    pub missing: Vec<(Spec, anyhow::Error)>,
+}
+
+pub struct Finder {
+    selection: Selection,
+    /// Every VM on the host, under a name that no other has.
+    vms: BTreeMap<Pid, Target>,
+    /// The QEMUs without KVM that have been asked for.
+    emulated: BTreeMap<Pid, Target>,
+    /// The names of both kinds.
+    names: HashSet<String>,
+    /// A `pid:` means the process that first had that pid, never a later one.
+    held: BTreeMap<Pid, Option<Arc<Process>>>,
+    /// Cgroups that have held VMs. They never fall back to being targets themselves.
+    vm_groups: HashSet<Cgroup>,
+    events: Option<KvmEvents>,
+    /// At the last poll; `None` if any process may have been.
+    announced: Option<Vec<Pid>>,
+    relist_after: Duration,
+    scanned: Option<Instant>,
+    listed: Option<Instant>,
+}
+
+impl Finder {
+    pub fn new(selection: Selection) -> Self {
+        raise_descriptor_limit();
+        Self {
+            selection,
+            vms: BTreeMap::new(),
+            emulated: BTreeMap::new(),
+            names: HashSet::new(),
+            held: BTreeMap::new(),
+            vm_groups: HashSet::new(),
+            events: KvmEvents::subscribe().ok(),
+            announced: Some(Vec::new()),
+            relist_after: RELIST_EVERY,
+            scanned: None,
+            listed: None,
+        }
+    }
+
+    /// The next `poll` answers for it.
+    pub fn set_selection(&mut self, selection: Selection) {
+        (self.selection, self.listed) = (selection, None);
+    }
+
+    /// Looks at the whole host now.
+    pub fn find(&mut self) -> Result<Found> {
+        self.scan()?;
+        Ok(self.select())
+    }
+
+    /// Cheap enough to call every second: `None` means that nothing can have changed.
+    pub fn poll(&mut self) -> Result<Option<Found>> {
+        let older = |time: Option<Instant>, age| time.is_none_or(|time| time.elapsed() >= age);
+        let announced = self.events.as_ref().and_then(KvmEvents::drain);
+        // KVM announces a VM just before its descriptor appears, so look once more afterwards.
+        let earlier = std::mem::replace(&mut self.announced, announced.clone());
+        let suspects = announced.zip(earlier).filter(|_| !older(self.scanned, FULL_SCAN_EVERY));
+        let Some((now, earlier)) = suspects else { return self.find().map(Some) };
+        let suspects: BTreeSet<Pid> = now.into_iter().chain(earlier).collect();
+        self.examine(&suspects);
+        let due = !suspects.is_empty() || older(self.listed, self.relist_after);
+        Ok(due.then(|| self.select()))
+    }
+
+    fn scan(&mut self) -> Result<()> {
+        self.scanned = Some(Instant::now());
+        self.examine(&all_pids().context("cannot list processes")?.into_iter().collect());
+        Ok(())
+    }
+
+    /// Finds which of these processes have become VMs, or have ceased to be.
+    fn examine(&mut self, pids: &BTreeSet<Pid>) {
+        if pids.is_empty() {
+            return;
+        }
+        forget(&mut self.vms, &mut self.names, |pid, target| {
+            (pids.contains(&pid) && !holds_vm(pid)) || target.has_exited()
+        });
+        let pids = pids.iter().copied();
+        let unknown = pids.filter(|pid| *pid != Pid::own() && !self.vms.contains_key(pid));
+        let is_ours = |vm: &Vm| vm.manager == Manager::Other && vm.name.text() == SELF_TEST_GUEST;
+        let arrivals: Vec<Vm> = unknown.filter_map(Vm::open).filter(|vm| !is_ours(vm)).collect();
+        for vm in arrivals {
+            let (pid, target) = (vm.process.pid(), self.with_unique_name(vm));
+            self.vms.insert(pid, target);
+        }
+    }
+
+    fn with_unique_name(&mut self, vm: Vm) -> Target {
+        let mut name = vm.name.clone();
+        while !self.names.insert(name.text().into_owned()) {
+            name = name.with_suffix(vm.process.pid());
+        }
+        Target::new(name, Kind::Vm(vm))
+    }
+
+    /// The VM that a process which has been asked for is, if any.
+    fn vm_of(&mut self, pid: Pid, named_by: NamedBy) -> Option<Target> {
+        if let Some(known) = self.vms.get(&pid).or(self.emulated.get(&pid)) {
+            return Some(known.clone());
+        }
+        let target = self.with_unique_name(Vm::open_emulated(pid, named_by)?);
+        Some(self.emulated.entry(pid).or_insert(target).clone())
+    }
+
+    fn select(&mut self) -> Found {
+        self.listed = Some(Instant::now());
+        for vms in [&mut self.vms, &mut self.emulated] {
+            forget(vms, &mut self.names, |_, target| target.has_exited());
+        }
+        let mut found = Found::default();
+        let (mut named, mut implied) = (Vec::new(), Vec::new());
+        if self.selection.specs.is_empty() {
+            implied.extend(self.vms.values().cloned());
+        }
+        for spec in self.selection.specs.clone() {
+            let resolved = match &spec {
+                Spec::Vm(name) => self.by_name(name).map(|target| named.push(target)),
+                Spec::Pid(pid) => self.by_pid(*pid).map(|target| named.push(target)),
+                Spec::Cgroup(path) => self.by_cgroup(path).map(|targets| implied.extend(targets)),
+            };
+            if let Err(error) = resolved {
+                let error = error.context(format!("cannot find {spec}"));
+                found.missing.push((spec, error));
+            }
+        }
+        let mut seen = HashSet::new();
+        found.targets.extend(named.into_iter().filter(|target| seen.insert(target.id())));
+        for target in implied.into_iter().filter(|target| seen.insert(target.id())) {
+            if target.is_firecracker() && !self.selection.firecracker {
+                found.passed_over.push(Target { only_to_measure: true, ..target });
+            } else {
+                found.targets.push(target);
+            }
+        }
+        self.relist_after = RELIST_EVERY * (1 + found.targets.len() / TARGETS_PER_RELIST) as u32;
+        found
+    }
+
+    fn by_name(&self, name: &Name) -> Result<Target> {
+        let answers = |target: &&Target| {
+            target.name.is(name) || target.vm().is_some_and(|vm| vm.name.is(name))
+        };
+        match self.vms.values().filter(answers).collect::<Vec<_>>()[..] {
+            [only] => Ok(only.clone()),
+            [] => {
+                let names: Vec<String> = self.vms.values().map(|t| t.name.to_string()).collect();
+                let hint = nearest(&name.to_string(), names.iter().map(String::as_str))
+                    .map_or(String::new(), |near| format!("Did you mean vm:{near}? "));
+                bail!("no running VM has that name\n{hint}`overbook vms` lists them.")
+            }
+            ref several => {
+                let pids = several.iter().filter_map(|target| target.pid());
+                let pids: Vec<String> = pids.map(|pid| format!("pid:{pid}")).collect();
+                bail!("{} VMs have that name\nChoose among {}.", pids.len(), pids.join(", "))
+            }
+        }
+    }
+
+    fn by_pid(&mut self, pid: Pid) -> Result<Target> {
+        ensure!(pid != Pid::own(), "that is overbook itself");
+        let held = self.held.entry(pid).or_insert_with(|| Process::open(pid).ok().map(Arc::new));
+        let Some((process, stat)) = held.as_ref().and_then(|held| Some((held, held.stat().ok()?)))
+        else {
+            let thread = Stat::of(pid).is_ok() && held.is_none();
+            let cause = if thread { "that is a thread's id" } else { "no such process is running" };
+            bail!("{cause}\n`overbook vms` lists the VMs with their pids.");
+        };
+        ensure!(!stat.kernel_thread, "that is a kernel thread, which has no memory of its own");
+        let plain = Target::new(Name::new(&stat.comm), Kind::Process(process.clone()));
+        Ok(self.vm_of(pid, NamedBy::Pid).unwrap_or(plain))
+    }
+
+    fn by_cgroup(&mut self, path: &Path) -> Result<Vec<Target>> {
+        let cgroup = Cgroup::named(path).ok_or_else(|| {
+            anyhow!(
+                "there is no such cgroup\n\
+                 Give a directory under /sys/fs/cgroup, or a path as in /proc/PID/cgroup."
+            )
+        })?;
+        let pids = cgroup.pids()?;
+        let vms: Vec<Target> =
+            pids.iter().filter_map(|pid| self.vm_of(*pid, NamedBy::Cgroup)).collect();
+        if !vms.is_empty() {
+            self.vm_groups.extend(vms.iter().any(Target::uses_kvm).then_some(cgroup));
+            return Ok(vms);
+        }
+        ensure!(
+            !cgroup.is_top() && !self.vm_groups.contains(&cgroup),
+            "no VM is running in it\nStart one there, or name another cgroup."
+        );
+        ensure!(!pids.is_empty(), "nothing is running in it\nStart something there first.");
+        let name = Name::new(cgroup.path().as_os_str().as_encoded_bytes());
+        Ok(vec![Target::new(name, Kind::Cgroup(cgroup))])
+    }
+}
+
+/// Drops the VMs that have gone, and frees their names.
+fn forget(
+    vms: &mut BTreeMap<Pid, Target>,
+    names: &mut HashSet<String>,
+    is_gone: impl Fn(Pid, &Target) -> bool,
+) {
+    vms.retain(|pid, target| {
+        let is_gone = is_gone(*pid, target);
+        if is_gone {
+            names.remove(&*target.name.text());
+        }
+        !is_gone
+    });
+}

@@ -1,0 +1,109 @@
+//! Talking to a VM's balloon, through QEMU's monitor or through libvirt.
+//!
+//! Each call has a time limit, and holds no connection afterwards.
+
+pub mod libvirt;
+pub mod pulse;
+pub mod qmp;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use self::qmp::Qmp;
+use crate::linux::process::Process;
+use crate::units::Bytes;
+
+/// Part of the journal's format.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "way", rename_all = "snake_case")]
+pub enum Monitor {
+    /// The socket's path as QEMU sees it, and the balloon's place in QEMU's tree of objects.
+    Qmp {
+        socket: PathBuf,
+        device: String,
+    },
+    Libvirt {
+        uuid: String,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Balloon {
+    /// What the guest has: its RAM, less what is in the balloon.
+    pub size: Bytes,
+    /// `None` until its driver has sent any.
+    pub figures: Option<Figures>,
+}
+
+/// The guest's own word, which may be wrong in any way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Figures {
+    /// Changes with each update.
+    pub stamp: u64,
+    pub free: Bytes,
+    /// That, and the cache that it could drop.
+    pub available: Bytes,
+    /// Counters, in any unit.
+    pub swap_outs: u64,
+    pub major_faults: u64,
+}
+
+impl Figures {
+    /// From the stamp, the free and the available bytes, and the counters.
+    fn new([stamp, free, available, swap_outs, major_faults]: [Option<u64>; 5]) -> Option<Self> {
+        let (stamp, free) = (stamp.filter(|it| *it > 0)?, Bytes(free?));
+        let (swap_outs, major_faults) = (swap_outs.unwrap_or(0), major_faults.unwrap_or(0));
+        Some(Self {
+            stamp,
+            free,
+            available: available.map_or(free, Bytes),
+            swap_outs,
+            major_faults,
+        })
+    }
+}
+
+impl Monitor {
+    pub fn read(&self, vmm: &Process) -> Result<Balloon> {
+        match self {
+            Self::Qmp { socket, device } => Qmp::connect(vmm, socket)?.balloon(device),
+            Self::Libvirt { uuid } => libvirt::balloon(uuid),
+        }
+    }
+
+    /// Fails unless the guest is running, and staying on this host.
+    pub fn check_running(&self, vmm: &Process) -> Result<()> {
+        let (is_running, is_migrating) = match self {
+            Self::Qmp { socket, .. } => Qmp::connect(vmm, socket)?.state()?,
+            Self::Libvirt { uuid } => libvirt::state(uuid)?,
+        };
+        ensure!(!is_migrating, "it is being migrated, saved or backed up");
+        ensure!(is_running, "it is paused");
+        Ok(())
+    }
+
+    /// Asks for the size `to`, if it has `from`. False if it has not, since someone else has asked.
+    fn resize(&self, vmm: &Process, from: Option<Bytes>, to: Bytes) -> Result<bool> {
+        match self {
+            Self::Qmp { socket, .. } => Qmp::connect(vmm, socket)?.resize(from, to),
+            Self::Libvirt { uuid } => libvirt::resize(uuid, from, to),
+        }
+    }
+
+    /// The seconds between updates of the guest's figures; 0 for none.
+    fn period(&self, vmm: &Process) -> Result<u64> {
+        match self {
+            Self::Qmp { socket, device } => Qmp::connect(vmm, socket)?.period(device),
+            Self::Libvirt { uuid } => libvirt::period(uuid),
+        }
+    }
+
+    fn set_period(&self, vmm: &Process, seconds: u64) -> Result<()> {
+        match self {
+            Self::Qmp { socket, device } => Qmp::connect(vmm, socket)?.set_period(device, seconds),
+            Self::Libvirt { uuid } => libvirt::set_period(uuid, seconds),
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! What a pulse has asked of a balloon, and how that is put back.
+//!
+//! Nobody can read back the size that a guest was last asked for, only the size that it has. So a
+//! pulse asks only for sizes that lie [`MARK`] off a whole number of MiB from the first. A driver
+//! moves a MiB at a time, so every size on the way has that mark too. A guest that comes to rest
+//! at a size without it was sent there by someone else, and stays.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::Monitor;
+use crate::linux::process::{Pid, Process};
+use crate::units::Bytes;
+
+/// Three of the largest pages that a guest can have.
+pub const MARK: Bytes = Bytes::kib(192);
+pub const GRAIN: Bytes = Bytes::mib(1);
+
+/// Proxmox's own, which is quick enough to be left as it is.
+const LONGEST_PERIOD: u64 = 2;
+/// A size that has not changed for this long has come to rest.
+const AT_REST: Duration = Duration::from_millis(400);
+/// For a guest to come to rest, before it is let go and after.
+const TIMEOUT: Duration = Duration::from_secs(8);
+
+/// Part of the journal's format.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pulse {
+    pub pid: Pid,
+    started: u64,
+    pub monitor: Monitor,
+    /// What the guest had before.
+    pub size: Bytes,
+    /// The size before the latest step, and after it.
+    step: Option<(Bytes, Bytes)>,
+    /// Of the guest's figures, if it was changed.
+    period: Option<u64>,
+}
+
+impl Pulse {
+    /// Changes nothing yet.
+    pub fn new(vmm: &Process, monitor: Monitor, size: Bytes) -> Result<Self> {
+        let period = Some(monitor.period(vmm)?).filter(|it| !(1..=LONGEST_PERIOD).contains(it));
+        Ok(Self { pid: vmm.pid(), started: vmm.started(), monitor, size, step: None, period })
+    }
+
+    pub fn ask_for_figures(&self, vmm: &Process) -> Result<()> {
+        self.period.map_or(Ok(()), |_| self.monitor.set_period(vmm, 1))
+    }
+
+    /// As it will be once the guest has been asked for the size `to`.
+    pub fn with_step(&self, to: Bytes) -> Self {
+        Self { step: Some((self.step.map_or(self.size, |(_, last)| last), to)), ..self.clone() }
+    }
+
+    pub fn has_asked(&self) -> bool {
+        self.step.is_some()
+    }
+
+    pub fn take_step(&self, vmm: &Process) -> Result<()> {
+        let Some((from, to)) = self.step else { return Ok(()) };
+        ensure!(self.monitor.resize(vmm, Some(from), to)?, "someone else has resized it");
+        Ok(())
+    }
+
+    /// Whether a guest that rests at `size` is there by this pulse's doing.
+    fn is_its_doing(&self, size: Bytes) -> bool {
+        let Some((from, to)) = self.step.filter(|(_, to)| (*to..=self.size).contains(&size)) else {
+            return false;
+        };
+        let offset = Bytes((self.size - size).0 % GRAIN.0);
+        // A guest that can give no more stops anywhere within the step.
+        let is_stuck =
+            (to..from).contains(&size) && offset != Bytes::ZERO && !size.0.is_multiple_of(GRAIN.0);
+        size == self.size || offset == MARK || is_stuck
+    }
+
+    pub fn undo(&self) -> Result<()> {
+        let vmm = Process::open(self.pid).ok().filter(|it| it.started() == self.started);
+        let Some(vmm) = vmm else { return Ok(()) };
+        let undone = self.give_size_back(&vmm).and_then(|()| {
+            self.period.map_or(Ok(()), |seconds| self.monitor.set_period(&vmm, seconds))
+        });
+        if vmm.is_gone() { Ok(()) } else { undone }
+    }
+
+    fn give_size_back(&self, vmm: &Process) -> Result<()> {
+        let Some((_, least)) = self.step else { return Ok(()) };
+        let deadline = Instant::now() + TIMEOUT;
+        loop {
+            let (size, is_at_rest) = self.come_to_rest(vmm, deadline, |size| size < least)?;
+            if size < least || (is_at_rest && !self.is_its_doing(size)) {
+                tracing::info!("pid {}: someone else has set its size, which is kept", self.pid);
+                return Ok(());
+            }
+            // One that never rests is taking pages back as fast as it gives them.
+            if self.monitor.resize(vmm, is_at_rest.then_some(size), self.size)? {
+                // The request stands, so a guest that is slow or paused gets its size later.
+                let _ = self.come_to_rest(vmm, Instant::now() + TIMEOUT, |size| size == self.size);
+                return Ok(());
+            }
+        }
+    }
+
+    /// Its last size, and whether it was at rest there.
+    fn come_to_rest(
+        &self,
+        vmm: &Process,
+        deadline: Instant,
+        is_enough: impl Fn(Bytes) -> bool,
+    ) -> Result<(Bytes, bool)> {
+        let mut last = (Bytes::ZERO, Instant::now());
+        loop {
+            // A manager may have the monitor for a moment.
+            match self.monitor.read(vmm).map(|it| it.size) {
+                Ok(size) if Instant::now() >= deadline || is_enough(size) => {
+                    return Ok((size, false));
+                }
+                Ok(size) if size != last.0 => last = (size, Instant::now()),
+                Ok(size) if last.1.elapsed() >= AT_REST => return Ok((size, true)),
+                Err(error) if Instant::now() >= deadline || vmm.is_gone() => return Err(error),
+                _ => {}
+            }
+            std::thread::sleep(AT_REST / 4);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_size_without_the_mark_is_someone_elses() {
+        let marked = |mib| Bytes::mib(mib) - MARK;
+        let monitor = Monitor::Libvirt { uuid: String::new() };
+        let begun = Pulse {
+            pid: Pid(1),
+            started: 0,
+            monitor,
+            size: Bytes::mib(512),
+            step: None,
+            period: None,
+        };
+        let pulse = begun.with_step(marked(400)).with_step(marked(300));
+        let stuck = Bytes::mib(350) + Bytes::kib(8);
+        for ours in [Bytes::mib(512), marked(450), marked(400), marked(333), marked(300), stuck] {
+            assert!(pulse.is_its_doing(ours) && !begun.is_its_doing(ours), "{ours}");
+        }
+        for theirs in [600, 450, 350, 200]
+            .map(Bytes::mib)
+            .into_iter()
+            .chain([Bytes::kib(500_000), marked(200)])
+        {
+            assert!(!pulse.is_its_doing(theirs), "{theirs}");
+        }
+    }
+
+    #[test]
+    fn its_line_in_the_journal_keeps_its_form() {
+        let line = r#"{"pid":7,"started":9,"monitor":{"way":"qmp","socket":"/s","device":"/d"},"size":4096,"step":[4096,2048],"period":0}"#;
+        assert_eq!(
+            serde_json::to_string(&serde_json::from_str::<Pulse>(line).unwrap()).unwrap(),
+            line
+        );
+    }
+}
