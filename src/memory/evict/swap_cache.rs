@@ -23,7 +23,7 @@ use crate::linux::root::Root;
 use crate::memory::obstacle;
 use crate::memory::survey::{Block, has_merged};
 use crate::targets::Target;
-use crate::units::{Bytes, page_size};
+use crate::units::{Bytes, Pages, page_size};
 
 /// How long the end of a window may spend on it. What is left goes when the kernel needs the room.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -33,6 +33,8 @@ pub struct SwapCache {
     reclaimer: Option<Reclaimer>,
     /// Block by block, the oldest first.
     written: VecDeque<Written>,
+    /// What waited in the cgroup's swap cache before the window's first write.
+    before: Option<Bytes>,
 }
 
 struct Written {
@@ -47,11 +49,15 @@ impl SwapCache {
             target: target.clone(),
             reclaimer: own.map(Reclaimer::new),
             written: VecDeque::new(),
+            before: None,
         }
     }
 
     pub fn page_out(&mut self, block: &Block, runs: &[Addresses]) -> Result<()> {
-        if self.reclaimer.is_some() && !runs.is_empty() {
+        if let Some(reclaimer) = self.reclaimer.as_ref().filter(|_| !runs.is_empty()) {
+            if self.before.is_none() {
+                self.before = Some(reclaimer.memcg.fresh_stat()?.swap_cache());
+            }
             let entries = Pagemap::open(&block.process)?.entries(&block.addresses)?;
             let with_frame = |address: u64| {
                 let entry = entries
@@ -76,6 +82,7 @@ impl SwapCache {
     pub fn drop_all(&mut self) -> Result<()> {
         let dropped = self.drop_until(Some(Instant::now() + TIMEOUT));
         self.written.clear();
+        self.before = None;
         self.reclaimer.iter_mut().for_each(Reclaimer::reset);
         dropped
     }
@@ -83,8 +90,9 @@ impl SwapCache {
     fn drop_until(&mut self, deadline: Option<Instant>) -> Result<()> {
         let Some(memcg) = self.reclaimer.as_ref().map(|it| it.memcg.clone()) else { return Ok(()) };
         if keeps_swap_slots(&memcg)? && !has_shared_memory(&self.target)? {
-            self.drop_by_address(deadline)?;
-            // At the end the LRU gets the few that compaction has moved meanwhile.
+            let missing = self.drop_by_address(deadline)?;
+            self.drop_moved(&memcg, &missing, deadline)?;
+            // At the end the LRU gets whatever else waits, such as a sample.
             if deadline.is_none() {
                 return Ok(());
             }
@@ -97,8 +105,9 @@ impl SwapCache {
         self.reclaimer.iter_mut().try_for_each(|it| it.drop_written(deadline))
     }
 
-    fn drop_by_address(&mut self, deadline: Option<Instant>) -> Result<()> {
-        let mut flags = FrameFlags::open(&Root::host())?;
+    /// Gives the pages that are still out, but no longer in their frames.
+    fn drop_by_address(&mut self, deadline: Option<Instant>) -> Result<Vec<Written>> {
+        let (mut flags, mut missing) = (FrameFlags::open(&Root::host())?, Vec::new());
         while let Some(Written { process, pages }) = self.written.front()
             && deadline.is_none_or(|it| Instant::now() < it)
         {
@@ -110,22 +119,55 @@ impl SwapCache {
                 std::thread::sleep(Duration::from_millis(2));
                 continue;
             }
-            // The others are in use again, or the kernel has dropped them and would have to read them.
             let first = pages[0].0;
             let entries = Pagemap::open(process)?
                 .entries(&(first..pages[pages.len() - 1].0 + page_size().0))?;
-            let is_waiting = |((address, _), flags): &(&(u64, u64), u64)| {
-                flags & (SWAP_CACHE | MAPPED) == SWAP_CACHE
-                    && entries[((address - first) / page_size().0) as usize].is_swapped()
-            };
-            let waiting: Vec<u64> =
-                pages.iter().zip(found).filter(is_waiting).map(|(page, _)| page.0).collect();
-            fault_in(process, waiting.iter().copied())?;
-            advise(process, &page_runs(&waiting), Advice::PageOut)?;
+            let (mut waiting, mut gone) = (Vec::new(), Vec::new());
+            for (page, flags) in pages.iter().zip(found) {
+                match entries[((page.0 - first) / page_size().0) as usize].is_swapped() {
+                    true if flags & (SWAP_CACHE | MAPPED) == SWAP_CACHE => waiting.push(*page),
+                    true => gone.push(*page),
+                    false => {}
+                }
+            }
+            page_out_again(process, &waiting)?;
+            missing.push(Written { process: process.clone(), pages: gone });
             self.written.pop_front();
         }
-        Ok(())
+        Ok(missing)
     }
+
+    /// Either the kernel has dropped them, and would have to read them, or compaction has moved
+    /// them. Only the size of the swap cache tells which.
+    fn drop_moved(
+        &self,
+        memcg: &Memcg,
+        missing: &[Written],
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        let unexplained = memcg.fresh_stat()?.swap_cache()
+            - self.before.unwrap_or_default()
+            - size(&self.written);
+        if unexplained <= size(missing).scale(0.5) {
+            return Ok(());
+        }
+        tracing::debug!("{}: {} has moved in the swap cache", self.target, size(missing));
+        let has_time = |_: &&Written| deadline.is_none_or(|it| Instant::now() < it);
+        missing
+            .iter()
+            .take_while(has_time)
+            .try_for_each(|it| page_out_again(&it.process, &it.pages))
+    }
+}
+
+fn size<'a>(blocks: impl IntoIterator<Item = &'a Written>) -> Bytes {
+    Pages(blocks.into_iter().map(|it| it.pages.len() as u64).sum()).bytes()
+}
+
+fn page_out_again(process: &Process, pages: &[(u64, u64)]) -> Result<()> {
+    let addresses: Vec<u64> = pages.iter().map(|(address, _)| *address).collect();
+    fault_in(process, addresses.iter().copied())?;
+    Ok(advise(process, &page_runs(&addresses), Advice::PageOut).map(drop)?)
 }
 
 /// Once swap, or a cgroup's share of it, is half full, a page that is mapped gives up its slot.
