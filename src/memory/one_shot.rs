@@ -78,7 +78,8 @@ impl OneShot<'_> {
             }
             Ok(())
         });
-        // However it ended, the guest gets its size back, and hot huge pages are not left split.
+        // However it ended, the guest gets back its size and what its cgroup protects, and hot huge
+        // pages are not left split.
         let mut drops = lifecycle.drops().clone();
         if let Ok(Report { outcome: Outcome::Dropped { bytes, .. }, .. }) =
             executor.run(Command::Pulse(PulseCommand::End))
@@ -86,6 +87,12 @@ impl OneShot<'_> {
             drops.total += bytes;
         }
         let _ = executor.run(Command::Close);
+        if lifecycle.overshoot() > Bytes::ZERO {
+            let read = Command::Prefetch { bytes: lifecycle.overshoot(), is_guess: false };
+            let _ = [Command::BeginPrefetch, read, Command::EndPrefetch]
+                .into_iter()
+                .try_for_each(|command| executor.run(command).map(drop));
+        }
         let is_advancing = |report: Report| report.outcome == Outcome::Advanced;
         while split_huge && executor.run(Command::Collapse).is_ok_and(is_advancing) {}
 

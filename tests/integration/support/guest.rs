@@ -122,7 +122,6 @@ impl Guest {
         assert_eq!(verified["bad_pages"], 0, "{verified}");
     }
 
-    /// Waits for the guest to end, and gives its exit status.
     pub fn hot_set(&mut self) -> HashSet<u64> {
         self.hot_pages().into_iter().flatten().collect()
     }
@@ -154,6 +153,7 @@ impl Guest {
         (right / out.len().max(1) as f64, right / (pages - hot.len() as u64) as f64)
     }
 
+    /// Waits for the guest to end, and gives its exit status.
     pub fn wait(&mut self) -> Option<i32> {
         self.child.wait().unwrap().code()
     }

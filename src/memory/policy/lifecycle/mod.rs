@@ -124,6 +124,7 @@ pub struct Lifecycle {
     burst: Option<Burst>,
     /// What it has in swap that a prefetch does not reach, such as its VMM's own memory.
     unreadable: Bytes,
+    overshoot: Bytes,
 
     // What the allocator has said, and has yet to be told.
     shortage: Option<Shortage>,
@@ -294,6 +295,12 @@ impl Lifecycle {
     /// All that has been evicted from it, and all its faults.
     pub fn totals(&self) -> (Bytes, FaultStats) {
         (self.evicted, self.faults)
+    }
+
+    /// What steps have taken beyond its cgroup's protection. The kernel goes on unmapping until it
+    /// has freed what it was asked for, which on a slow disk is much later.
+    pub fn overshoot(&self) -> Bytes {
+        self.overshoot
     }
 
     /// What overflow keeps out of it.

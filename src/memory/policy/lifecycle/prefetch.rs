@@ -53,7 +53,7 @@ impl Lifecycle {
             || matches!(self.state, State::Blocked { obstacle: Obstacle::Migrating, .. });
         let out = self.usage.swapped - self.unreadable;
         let floor = if is_migrating && self.settings.wake { Bytes::MAX } else { self.floor() };
-        let bytes = out.min(floor - self.usage.mapped);
+        let bytes = out.min((floor - self.usage.mapped).max(self.overshoot));
         // Reclaim may overshoot a floor by a little, which is not worth a prefetch of its own.
         let least = if self.prefetch.is_some() { page_size() } else { MIN_RECLAIM };
         (bytes >= least && self.may_prefetch()).then_some(bytes)

@@ -47,6 +47,10 @@ impl Lifecycle {
         if matches!(command, Command::Evict(_)) {
             self.asleep.get_or_insert((now, self.evicted));
         }
+        if matches!(command, Command::Evict(_) | Command::Prime(_)) {
+            self.overshoot += written;
+        }
+        self.overshoot = self.overshoot.min(self.conditions.protected - usage.mapped);
         // What others have put in swap since the last reading hides what has come back.
         if command == Command::Poll
             && usage.swapped > self.usage.swapped

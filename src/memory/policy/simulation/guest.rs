@@ -59,6 +59,10 @@ pub struct Guest {
     pub quiet: Range<usize>,
     pub speed: Bytes,
     pub zram_keeps: f64,
+    /// By its cgroup.
+    pub protected: Bytes,
+    /// What each step takes beyond what it was asked for.
+    pub overshoot: Bytes,
     /// What becomes of the next command.
     pub fault: Option<Fault>,
     /// Since the last report.
@@ -111,6 +115,8 @@ impl Guest {
             quiet: 0..0,
             speed: SWAP_SPEED,
             zram_keeps: 0.0,
+            protected: Bytes::ZERO,
+            overshoot: Bytes::ZERO,
             fault: None,
             faults: FaultStats::default(),
             refaulted: Bytes::ZERO,
@@ -301,7 +307,7 @@ impl Guest {
                 return Err(Obstacle::Migrating);
             }
             Command::Attach(_) => Outcome::Attached(self.tracker, self.layout()),
-            Command::Check => Outcome::Checked(Conditions { protected: Bytes::ZERO, swap_room }),
+            Command::Check => Outcome::Checked(Conditions { protected: self.protected, swap_room }),
             Command::Open(sample) => {
                 *written = sample.map_or(Bytes::ZERO, |size| size.pages.bytes());
                 self.chunks.iter_mut().for_each(|it| it.at_open = it.resident.unwrap_or_default());
@@ -346,7 +352,7 @@ impl Guest {
                 assert!(self.now - since >= older_than, "it cannot tell yet what is that old");
                 assert!(!self.huge, "all its cold memory is stranded");
                 let within = if scope == Scope::Quiet { self.quiet.clone() } else { 0..CHUNKS };
-                *written = self.take(bytes, within, since);
+                *written = self.take(bytes + self.overshoot, within, since);
                 if *written > Bytes::ZERO { Outcome::Advanced } else { Outcome::Stalled }
             }
             Command::KeepOut { size, step, most } => {

@@ -250,6 +250,21 @@ fn priority_and_floors_decide_who_gives() {
 }
 
 #[test]
+fn what_a_step_takes_beyond_a_cgroups_protection_is_read_back_and_nothing_else() {
+    let mut guest = Guest::new(1000, 10);
+    (guest.protected, guest.overshoot) = (Bytes::mib(950), Bytes::mib(100));
+    let mut host = alone(guest);
+    host.run_until(5 * MINUTE, |host| host.reason(0) == Reason::Floor);
+    host.run(10);
+    let prefetched = host.guests[0].prefetched;
+    assert!(host.residents() == [950] && prefetched > Bytes::mib(50), "{:?}", host.residents());
+
+    host.guests[0].protected = Bytes::MAX;
+    host.run(10 * MINUTE);
+    assert_eq!(host.guests[0].prefetched, prefetched);
+}
+
+#[test]
 fn huge_pages_are_split_only_when_short_and_only_as_many_as_needed() {
     let mut host = SimulatedHost::new(16384, [90, 20, 10].map(|hot| Guest::new(1000, hot)));
     host.guests.iter_mut().for_each(|guest| guest.huge = true);
