@@ -61,18 +61,9 @@ impl ManagedTarget {
             Reason::Blocked(_) => target.is_gone(),
             _ => false,
         };
-        // An obstacle's figures follow a colon, and change without changing its cause.
-        let course = |it: &Decision| match &it.reason {
-            Reason::Blocked(why) => (
-                it.action,
-                discriminant(&it.reason),
-                why.to_string().split(':').next().map(String::from),
-            ),
-            reason => (it.action, discriminant(reason), None),
-        };
         if is_routine
             || *action == Action::Drop
-            || self.logged.as_ref().map(course) == Some(course(decision))
+            || self.logged.as_ref().is_some_and(|logged| repeats(decision, logged))
         {
             return;
         }
@@ -94,6 +85,43 @@ impl ManagedTarget {
                 tracing::info!("{target}: hold at {mapped}, with {swapped} in swap: {reason}");
             }
             (.., false) => tracing::info!("{target}: hold: {reason}"),
+        }
+    }
+}
+
+/// Whether `decision` differs from `logged` only in its wording or its figures.
+fn repeats(decision: &Decision, logged: &Decision) -> bool {
+    use Reason::{Blocked, LittleCold, NothingCold, WithinMargin};
+    // An obstacle's figures follow a colon, and change without changing its cause.
+    let cause = |why: &Obstacle| why.to_string().split(':').next().map(String::from);
+    decision.action == logged.action
+        && match (&decision.reason, &logged.reason) {
+            (Blocked(now), Blocked(before)) => cause(now) == cause(before),
+            // The noise in a settled target's readings moves it among these.
+            (NothingCold | LittleCold | WithinMargin(_), NothingCold | LittleCold) => true,
+            (now, before) => discriminant(now) == discriminant(before),
+        }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_settled_target_is_logged_once_however_its_reason_is_worded() {
+        use Reason::{Floor, LittleCold, NothingCold, WithinMargin};
+        let hold = |reason| Decision { action: Action::Hold, reason };
+        let margin = |mib| WithinMargin(Bytes::mib(mib));
+        for (next, logged, expected) in [
+            (LittleCold, NothingCold, true),
+            (NothingCold, LittleCold, true),
+            (margin(9), NothingCold, true),
+            (margin(9), margin(8), true),
+            (NothingCold, margin(8), false),
+            (Floor, NothingCold, false),
+        ] {
+            let (next, logged) = (hold(next), hold(logged));
+            assert_eq!(repeats(&next, &logged), expected, "{next:?} after {logged:?}");
         }
     }
 }
