@@ -76,7 +76,7 @@ pub struct Row {
 pub fn run(args: Args) -> Result<ExitCode> {
     require_root("warm")?;
     let (stop, daemon) = (Stop::on_signals()?, args.warming.daemon());
-    let tended = tended(&daemon).unwrap_or_else(|error| {
+    let mut tended = tended(&daemon).unwrap_or_else(|error| {
         tracing::warn!("{error:#}\nIt may take this memory again.");
         Vec::new()
     });
@@ -88,13 +88,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
             found.results.extend(targets::find(Selection { specs, firecracker: true })?.results);
         }
     }
-    let chosen = tended
-        .into_iter()
-        .filter(|it| it.state.may_page_out() && found.targets().any(|target| it.is(target)));
-    let names: Vec<String> = chosen.map(|it| it.target).collect();
+    tended.retain(|it| needs_pause(it.state) && found.targets().any(|target| it.is(target)));
+    let names: Vec<String> = tended.iter().map(|it| it.target.clone()).collect();
     if !names.is_empty() {
         daemon.pause(&names, args.length)?;
         once_at_rest(&daemon, |it| names.contains(&it.target), |it| it.state == State::Pausing)?;
+    }
+    if tended.iter().any(|it| it.state != State::Paused) {
         let (names, length) = (names.join(", "), show_duration(args.length));
         tracing::info!("the daemon leaves {names} alone for {length}; `overbook resume` ends that");
     }
@@ -102,6 +102,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let status = served.report(args.json, table)?;
     let errors: Vec<Error> = still_in_swap(&served).filter(|_| args.strict).collect();
     Ok(if errors.is_empty() { status } else { super::output::fail_each(&errors) })
+}
+
+/// One that is paused already does too, since that pause or hold may end before `--for` does.
+fn needs_pause(state: State) -> bool {
+    state.may_page_out() || state == State::Paused
 }
 
 /// The targets of a daemon that takes memory, if one is running.
@@ -164,4 +169,15 @@ fn table(rows: &[(Target, Row)]) -> String {
         }));
     }
     format!("{table}{notes}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_that_is_under_way_is_extended() {
+        let states = [State::Holding, State::Paused, State::Excluded, State::ReclaimOff];
+        assert_eq!(states.map(needs_pause), [true, true, false, false]);
+    }
 }
