@@ -11,7 +11,7 @@ use super::options::{StateDir, parse_window, require_root};
 use super::output::{self, Usage};
 use super::progress::Spinner;
 use super::table::{Align, Table};
-use super::targets::AnyTargets;
+use super::targets::{AnyTargets, NO_VMS};
 use crate::assess::report::Report;
 use crate::assess::{Assessment, Plan, page, wording};
 use crate::linux::journal::Journal;
@@ -97,7 +97,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut errors = Vec::from_iter(report.errors.iter().map(|error| anyhow!("{error}")));
     errors.extend([watched, finished, written].into_iter().filter_map(Result::err));
     if report.targets.is_empty() && errors.is_empty() {
-        tracing::info!("no KVM VM was found; `overbook demo` starts some to try this on");
+        tracing::info!("{NO_VMS}");
     }
     Ok(output::fail_each(&errors))
 }

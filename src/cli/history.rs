@@ -17,7 +17,7 @@ use crate::daemon::history::{
     Event, Figures, HostFigures, Reader, SAMPLE_EVERY, Span, Summary, unix_time,
 };
 use crate::targets::{Finder, Selection, Spec};
-use crate::text::{nearest, or_dash};
+use crate::text::{counted, nearest, or_dash};
 use crate::units::{Bytes, parse_duration, show_duration};
 
 /// In minutes. The shortest is taken that gives no more than [`MOST_STEPS`].
@@ -217,8 +217,7 @@ fn summaries(targets: &[TargetReport]) -> String {
 
 fn target_steps(TargetReport { summary, steps }: &TargetReport, format: &str) -> String {
     let Summary { target, figures, reclaimed_bytes, wakes } = summary;
-    let totals =
-        format!("{reclaimed_bytes} reclaimed, {wakes} wake{}", if *wakes == 1 { "" } else { "s" });
+    let totals = format!("{reclaimed_bytes} reclaimed, {}", counted(*wakes as usize, "wake"));
     let Some(size) = figures.as_ref().map(|it| it.size_bytes) else {
         return format!("{target}: no samples, {totals}");
     };

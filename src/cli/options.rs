@@ -5,23 +5,15 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use crate::cpu::topology::Fill;
+pub use crate::daemon::config::{parse_fill, parse_window};
 use crate::linux::journal::DEFAULT_STATE_DIR;
-use crate::memory::policy::MIN_WINDOW;
-use crate::units::{BadQuantity, parse_duration, show_duration};
+use crate::units::{BadQuantity, parse_duration};
 
 #[derive(clap::Args)]
 pub struct StateDir {
     /// Where the undo journal is kept, and the daemon's socket, pauses, holds and history
     #[arg(long, value_name = "DIR", env = "OVERBOOK_STATE_DIR", default_value = DEFAULT_STATE_DIR)]
     pub state_dir: PathBuf,
-}
-
-/// A time to watch memory for. In less, even a busy guest would look idle.
-pub fn parse_window(text: &str) -> Result<Duration> {
-    let window = parse_duration(text)?;
-    ensure!(window >= MIN_WINDOW, "the shortest is {}", show_duration(MIN_WINDOW));
-    Ok(window)
 }
 
 /// For the `NonZero` types, whose own errors speak of Rust.
@@ -32,10 +24,6 @@ pub fn parse_count<T: std::str::FromStr>(text: &str) -> Result<T, &'static str> 
 /// A duration, or a bare number of seconds as lparstat and ebizzy take it.
 pub fn parse_seconds(text: &str) -> Result<Duration, BadQuantity> {
     parse_duration(text).or_else(|error| parse_duration(&format!("{text}s")).or(Err(error)))
-}
-
-pub fn parse_fill(text: &str) -> Result<Fill, &'static str> {
-    text.trim().parse().or(Err("write a whole number of threads, 1 or more"))
 }
 
 /// Of a pause.

@@ -14,6 +14,8 @@ use crate::memory::swap::Swap;
 use crate::memory::track::idle;
 use crate::targets::{FIRECRACKER_CAUTION, Finder, Found, Selection, Spec, Target};
 
+pub const NO_VMS: &str = "no KVM VM was found; `overbook demo` starts some to try this on";
+
 /// A VM's name need not be UTF-8.
 pub fn target_parser() -> impl TypedValueParser<Value = Spec> {
     OsStringValueParser::new().try_map(|text| Spec::parse(&text))
@@ -149,7 +151,7 @@ impl<T: Serialize> Served<T> {
             output::line(render(&self.results))?;
         }
         if self.results.is_empty() && self.errors.is_empty() {
-            tracing::info!("no KVM VM was found; `overbook demo` starts some to try this on");
+            tracing::info!("{NO_VMS}");
         }
         Ok(output::fail_each(&self.errors))
     }

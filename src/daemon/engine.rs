@@ -327,7 +327,7 @@ impl Drop for Engine {
         if self.has_served {
             self.save(now);
         }
-        self.stopping.extend(self.targets.drain().flat_map(|(_, managed)| managed.stop()));
+        self.stopping.extend(self.targets.drain().filter_map(|(_, managed)| managed.stop()));
         // CPUs are given back without waiting for the workers.
         self.packing = None;
         let began = Instant::now();

@@ -9,14 +9,15 @@ use toml::de::{DeTable, DeValue};
 
 use super::calendar::Window;
 use super::selector::Selector;
-use super::value::{self, Pattern, list, parse_listen, parse_slice, switch, text};
+use super::value::{
+    self, Pattern, list, parse_fill, parse_listen, parse_slice, parse_window, switch, text,
+};
 use super::{Config, HostKeys, Rule, TargetKeys};
 use crate::daemon::history;
 use crate::linux::group::Group;
-use crate::memory::policy::MIN_WINDOW;
 use crate::memory::policy::capacity::LONGEST_TRUST_AFTER;
 use crate::text::{nearest, printable};
-use crate::units::{Bytes, parse_duration, parse_share, show_duration};
+use crate::units::{Bytes, parse_duration, parse_share};
 
 const VERSION: u32 = 1;
 
@@ -42,10 +43,7 @@ const HOST_KEYS: &[Key<HostKeys>] = &[
         ensure!(time <= LONGEST_TRUST_AFTER, "the longest is 7d");
         set(&mut keys.trust_after, time)
     }),
-    ("fill", |keys, value| {
-        let fill = text(value)?.trim().parse().ok();
-        set(&mut keys.fill, fill.context("write a whole number of threads, 1 or more")?)
-    }),
+    ("fill", |keys, value| set(&mut keys.fill, parse_fill(&text(value)?)?)),
     ("slice", |keys, value| set(&mut keys.slice, parse_slice(&text(value)?)?)),
     ("listen", |keys, value| set(&mut keys.listen, parse_listen(&text(value)?)?)),
     ("status-group", |keys, value| set(&mut keys.status_group, Group::named(text(value)?.trim())?)),
@@ -61,11 +59,7 @@ const TARGET_KEYS: &[Key<TargetKeys>] = &[
     ("reclaim", |keys, value| set(&mut keys.reclaim, switch(value)?)),
     ("pack", |keys, value| set(&mut keys.pack, switch(value)?)),
     ("tracker", |keys, value| set(&mut keys.tracker, value::tracker(value)?)),
-    ("cold-after", |keys, value| {
-        let window = parse_duration(&text(value)?)?;
-        ensure!(window >= MIN_WINDOW, "the shortest is {}", show_duration(MIN_WINDOW));
-        set(&mut keys.cold_after, window)
-    }),
+    ("cold-after", |keys, value| set(&mut keys.cold_after, parse_window(&text(value)?)?)),
     ("floor", |keys, value| set(&mut keys.floor, text(value)?.parse()?)),
     ("refault-budget", |keys, value| set(&mut keys.refault_budget, parse_share(&text(value)?)?)),
     ("pressure-budget", |keys, value| set(&mut keys.pressure_budget, parse_share(&text(value)?)?)),

@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 
 use self::calendar::Window;
 use self::selector::Selector;
-pub use self::value::{Pattern, parse_listen, parse_slice};
+pub use self::value::{Pattern, parse_fill, parse_listen, parse_slice, parse_window};
 use super::history;
 use crate::cpu::pack::{DEFAULT_SLICE, Style};
 use crate::cpu::topology::Fill;

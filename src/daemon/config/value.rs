@@ -9,8 +9,10 @@ use clap::ValueEnum;
 use regex_lite::Regex;
 use toml::de::DeValue;
 
+use crate::cpu::topology::Fill;
 use crate::linux::slice;
 use crate::memory::model::TrackerKind;
+use crate::memory::policy::MIN_WINDOW;
 use crate::targets::Spec;
 use crate::text::printable;
 use crate::units::{parse_duration, show_duration};
@@ -126,6 +128,17 @@ pub fn target(text: &str) -> Result<Spec> {
         Spec::Pid(_) => bail!("a pid will be another process's one day; use vm: or cgroup:"),
         spec => Ok(spec),
     }
+}
+
+/// A time to watch memory for. In less, even a busy guest would look idle.
+pub fn parse_window(text: &str) -> Result<Duration> {
+    let window = parse_duration(text)?;
+    ensure!(window >= MIN_WINDOW, "the shortest is {}", show_duration(MIN_WINDOW));
+    Ok(window)
+}
+
+pub fn parse_fill(text: &str) -> Result<Fill> {
+    text.trim().parse().ok().context("write a whole number of threads, 1 or more")
 }
 
 pub fn parse_slice(text: &str) -> Result<Duration> {

@@ -139,8 +139,8 @@ impl ManagedTarget {
         self.lifecycle.is_at_rest() && self.hung.is_empty()
     }
 
-    pub fn stop(self) -> impl Iterator<Item = JoinHandle<()>> {
-        self.worker.map(Worker::stop).into_iter()
+    pub fn stop(self) -> Option<JoinHandle<()>> {
+        self.worker.map(Worker::stop)
     }
 
     fn note(&mut self, now: Duration, decision: Decision) {
