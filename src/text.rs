@@ -1,4 +1,5 @@
-//! Other people's text: names that must stay text, and files as editors save them.
+//! Other people's text: names that must stay text, and files as editors save them. Also the small
+//! phrases that reports share.
 
 use std::fmt::Write as _;
 use std::fs::File;

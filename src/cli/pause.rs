@@ -154,7 +154,7 @@ impl Which {
 
     /// With the daemon's lock, so that one that is starting cannot miss the change.
     fn set_on_disk(&self, length: Duration) -> Result<Chosen> {
-        require_root("pause")?;
+        require_root(if length.is_zero() { "resume" } else { "pause" })?;
         let dir = &self.state.state_dir;
         let (_lock, mut pauses) = (DaemonLock::take(dir)?, Pauses::load(dir));
         let mut finder = Finder::new(Selection { specs: Vec::new(), firecracker: true });

@@ -131,7 +131,9 @@ fn huge_pages(root: &Root) -> Option<Check> {
             let fix = format!("echo {} > {DIR}/khugepaged/max_ptes_swap", size.pages().0 / 8);
             Check::new(Warning, "huge pages", detail).fix([fix])
         }
-        _ => Check::new(Ok, "huge pages", format!("{mode}, {size}; healed after sampling")),
+        _ => {
+            Check::new(Ok, "huge pages", format!("{mode}, {size}; collapsed again after sampling"))
+        }
     })
 }
 
