@@ -58,12 +58,11 @@ fn spell_choice(choice: impl ValueEnum) -> Option<String> {
     choice.to_possible_value().map(|value| value.get_name().into())
 }
 
-/// Killed on drop, and if the thread that started it ends.
+/// Killed on drop, and if the thread that started it ends. After an error, ask it nothing more: a
+/// late answer would be taken for the next.
 pub struct Guest {
     child: OwnedChild,
     lines: Receiver<String>,
-    /// Answers that were given up on, and must not be taken for later ones.
-    overdue: usize,
     stop: Stop,
     /// How long any answer may take. Filling or verifying a swapped guest is slow.
     pub timeout: Duration,
@@ -78,13 +77,7 @@ impl Guest {
         let forward =
             move || stdout.lines().map_while(Result::ok).try_for_each(|line| sender.send(line));
         thread::Builder::new().name("guest-events".into()).spawn(forward)?;
-        Ok(Self {
-            child,
-            lines,
-            overdue: 0,
-            stop: Stop::default(),
-            timeout: Duration::from_secs(600),
-        })
+        Ok(Self { child, lines, stop: Stop::default(), timeout: Duration::from_secs(600) })
     }
 
     pub fn pid(&self) -> u32 {
@@ -138,7 +131,6 @@ impl Guest {
 
     fn next_answer(&mut self) -> Result<Event> {
         let (pid, began) = (self.pid(), Instant::now());
-        self.overdue += 1;
         loop {
             self.stop.check()?;
             ensure!(
@@ -157,12 +149,7 @@ impl Guest {
             };
             let event = serde_json::from_str(&line)
                 .with_context(|| format!("cannot read the answer of the guest with pid {pid}"))?;
-            if matches!(event, Event::Speed(Speed { periodic: true, .. })) {
-                continue;
-            }
-            self.overdue -= 1;
             match event {
-                _ if self.overdue > 0 => {}
                 Event::Error { message } => bail!("the guest with pid {pid} refused: {message}"),
                 event => return Ok(event),
             }

@@ -14,7 +14,7 @@ use super::kernel::Kernel;
 use super::launch::Hardware;
 use super::modules;
 
-const DRIVERS: [&str; 8] = [
+const DRIVERS: [&str; 9] = [
     "virtio_pci",
     "virtio_mmio",
     "virtio_console",
@@ -23,6 +23,7 @@ const DRIVERS: [&str; 8] = [
     "virtio_balloon",
     "9pnet_virtio",
     "9p",
+    "overlay",
 ];
 const IMAGE_FILESYSTEMS: [&str; 4] = ["crc32c_generic", "ext4", "xfs", "btrfs"];
 
@@ -67,7 +68,7 @@ pub fn write(to: &File, job: &Job, kernel: &Kernel) -> Result<()> {
 }
 
 fn drivers(job: &Job) -> Vec<&'static str> {
-    let mut drivers = [&DRIVERS[..], &["overlay"]].concat();
+    let mut drivers = DRIVERS.to_vec();
     if job.root_image {
         drivers.extend(IMAGE_FILESYSTEMS);
     }

@@ -1,7 +1,6 @@
 //! A kernel to boot: one of Debian's, fetched once, or the user's own build.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -51,15 +50,6 @@ impl FromStr for KernelSpec {
             Ok(Self::Own(text.into()))
         } else {
             Err("write a version such as 6.12, or the path of a kernel image")
-        }
-    }
-}
-
-impl fmt::Display for KernelSpec {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Debian(version) => f.write_str(version),
-            Self::Own(path) => path.display().fmt(f),
         }
     }
 }

@@ -70,7 +70,6 @@ impl Lab {
     }
 
     pub fn check(&self) -> Result<()> {
-        ensure!(!self.command.is_empty(), "there is no command to run");
         if let Some(swap) = self.swap {
             ensure!(swap >= LEAST_SWAP, "{swap} is too little swap\nGive a size such as 512M.");
         }

@@ -274,10 +274,7 @@ impl Vm {
             qemu.arg("-chardev").arg(option("socket,id=qmp,path=", socket, ",server=on,wait=off"));
             qemu.args(["-mon", "chardev=qmp,mode=control"]);
         }
-        if !self.ports.is_empty() {
-            qemu.arg("-device")
-                .arg(format!("virtio-serial-{bus},max_ports={}", self.ports.len() + 1));
-        }
+        qemu.arg("-device").arg(format!("virtio-serial-{bus},max_ports={}", self.ports.len() + 1));
         for (name, file) in &self.ports {
             log(qemu, name, file);
             qemu.arg("-device").arg(format!("virtserialport,chardev={name},name={name}"));

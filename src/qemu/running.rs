@@ -133,7 +133,7 @@ impl Running {
             (None, Some(_)) if tail(&self.logs.qemu_errors).contains("kernel too old") => {
                 Err(anyhow!(
                     "the file given as the kernel is no kernel image\n\
-                 Give a bzImage or vmlinuz, a build tree, or a Debian version such as 6.12."
+                     Give a bzImage or vmlinuz, a build tree, or a Debian version such as 6.12."
                 ))
             }
             (None, Some(qemu)) if !qemu.success() => {

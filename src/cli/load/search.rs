@@ -8,7 +8,8 @@ use anyhow::Result;
 
 use crate::cli::options::{parse_count, parse_seconds};
 use crate::cli::output::{self, Usage};
-use crate::linux::root::{self, Root};
+use crate::linux::meminfo::MemInfo;
+use crate::linux::root::Root;
 use crate::linux::signals::Stop;
 use crate::load::search::{self, Bursts, Latency, Outcome, Settings, Work};
 use crate::units::{Bytes, parse_duration, parse_share};
@@ -71,8 +72,7 @@ fn settings(args: &Args) -> Result<Settings, Usage> {
     let threads = args.threads.map_or_else(cpus, |threads| threads.get().into());
     let chunks = args.chunks.get() as usize;
     let needed = args.chunk_size.scale((chunks + threads) as f64);
-    let meminfo = Root::host().read("/proc/meminfo").unwrap_or_default();
-    let memory = root::field(&meminfo, "MemTotal").map_or(Bytes::MAX, Bytes::kib);
+    let memory = MemInfo::read(&Root::host()).map_or(Bytes::MAX, |memory| memory.total);
     refuse(
         needed > memory,
         &format!(

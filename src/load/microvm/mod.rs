@@ -16,7 +16,7 @@ mod vcpus;
 use std::ops::Range;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -124,7 +124,9 @@ impl MicroVm {
                 let ranges = hot.pages(now).into_iter().map(|run| (run.start, run.end)).collect();
                 Event::Map { page_bytes: Bytes(PAGE), ranges }
             }
-            Request::Used(window) => Event::Used { used_bytes: self.used_within(window) },
+            Request::Used(window) => {
+                Event::Used { used_bytes: Bytes(self.shared.pages_used_within(window) * PAGE) }
+            }
             Request::Quit => Event::Quit,
         })
     }
@@ -140,10 +142,6 @@ impl MicroVm {
         speed.hops_per_second = speed.since(&self.last_speed);
         self.last_speed = speed;
         speed
-    }
-
-    fn used_within(&self, window: Duration) -> Bytes {
-        Bytes(self.shared.pages_used_within(window) * PAGE)
     }
 
     fn hops(&self) -> u64 {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::content::HUGE_PAGE;
 use crate::units::{Amount, Bytes};
@@ -13,8 +13,7 @@ const LARGEST_GUEST: Bytes = Bytes::gib(1024);
 const MOST_VCPUS: usize = 256;
 
 /// Where the hot pages lie.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Layout {
     /// In every huge page, at random positions
     #[default]
@@ -24,8 +23,7 @@ pub enum Layout {
 }
 
 /// How visits are spread over the hot set.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Access {
     /// Every hot page once in each cycle, in random order
     #[default]
@@ -39,7 +37,7 @@ pub enum Access {
 }
 
 /// What the host backs guest RAM with.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Backing {
     /// Anonymous memory in base pages
