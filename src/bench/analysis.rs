@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use serde::{Serialize, Serializer};
 
-use super::record::{Figure, Results};
+use super::record::{Figure, Results, Setup, cell_name};
 use super::stats::{Change, Summary, Verdict};
 
 /// One figure across the arms of one case.
@@ -49,7 +49,7 @@ pub struct RunSet {
 }
 
 impl RunSet {
-    pub fn of(results: &Results, case: &str, arm: &str) -> Self {
+    fn of(results: &Results, case: &str, arm: &str) -> Self {
         let mut set = Self { name: arm.into(), ..Self::default() };
         for run in results.runs_of(case, arm) {
             match run.failure {
@@ -58,6 +58,16 @@ impl RunSet {
             }
         }
         set
+    }
+
+    /// A set for every arm that has run in any case, named for both.
+    pub fn all(results: &Results) -> impl Iterator<Item = Self> {
+        let Setup { cases, arms, .. } = &results.experiment;
+        let cells =
+            cases.iter().flat_map(move |case| arms.iter().map(move |arm| (case, &arm.name)));
+        cells
+            .map(|(case, arm)| Self { name: cell_name(case, arm), ..Self::of(results, case, arm) })
+            .filter(|set| !set.is_empty())
     }
 
     pub fn add_run<'a>(&mut self, values: impl IntoIterator<Item = (&'a str, f64)>) {

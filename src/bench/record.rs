@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// A run's measurements, by figure name.
 pub type Values = BTreeMap<String, f64>;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Debug)]
 pub struct Results {
     pub experiment: Setup,
     /// One for each time that `bench run` added runs, since the host may have changed between.

@@ -141,7 +141,7 @@ impl Resolver<'_> {
             drift: scope.get(&chase.drift, some_time)?,
             pages: scope.choice(&chase.pages)?.unwrap_or_default(),
             duty: scope.get(&chase.duty, parse_share)?.unwrap_or(usual.duty),
-            write: scope.get(&chase.write, str::parse)?.unwrap_or(false),
+            write: scope.switch(&chase.write)?,
             kvm,
             ..usual
         };
@@ -151,9 +151,8 @@ impl Resolver<'_> {
         let keep_speed = scope.get(&chase.keep_speed, parse_share)?.unwrap_or(0.9);
         let stop_below = scope.get(&chase.stop_below, parse_share)?.unwrap_or(keep_speed);
         let every = scope.get(&chase.arrive_every, some_time)?;
-        let switch =
-            |setting| Ok::<_, anyhow::Error>(scope.get(setting, str::parse)?.unwrap_or(false));
-        let (twins, wake) = (every.is_some() || switch(&chase.twins)?, switch(&chase.wake)?);
+        let (twins, wake) =
+            (every.is_some() || scope.switch(&chase.twins)?, scope.switch(&chase.wake)?);
         if twins && wake {
             return Err(self.mistake(
                 table,
@@ -166,7 +165,7 @@ impl Resolver<'_> {
             duration,
             twins,
             wake,
-            neighbour: switch(&chase.neighbour)?,
+            neighbour: scope.switch(&chase.neighbour)?,
             collapse_share: if every.is_none() && stop_below == 0.0 && chase.stop_below.is_some() {
                 0.0
             } else {
@@ -192,7 +191,7 @@ impl Resolver<'_> {
         let no_command =
             || self.mistake(table, "the script has nothing to run\nAdd run = \"COMMAND\".");
         let memory = scope.get(&file.guests.memory, memory_size)?;
-        let twins = scope.get(&script.twins, str::parse)?.unwrap_or(false);
+        let twins = scope.switch(&script.twins)?;
         if let Some(setting) = script.twins.as_ref().filter(|_| twins && in_qemu) {
             let cause =
                 "a QEMU guest cannot have a twin\nLeave twins off, or use way = \"process\".";
@@ -205,7 +204,7 @@ impl Resolver<'_> {
             readings: found_in_output.map(reading).collect::<Result<_>>()?,
             speed_pattern: scope.get(&script.speed_pattern, pattern)?,
             speed_unit: script.speed_unit.clone(),
-            prepare_unmanaged: scope.get(&script.prepare_unmanaged, str::parse)?.unwrap_or(false),
+            prepare_unmanaged: scope.switch(&script.prepare_unmanaged)?,
             twins,
             fleet: self.fleet(table, twins)?,
             memory,
@@ -255,7 +254,7 @@ impl Resolver<'_> {
             },
             disk: scope.string(&file.qemu.disk)?.map(|disk| beside_file(disk.into())),
             numa_node: scope.whole(&file.qemu.numa_node, 0, 1023)?,
-            balloon: scope.get(&file.qemu.balloon, str::parse)?.unwrap_or(false),
+            balloon: scope.switch(&file.qemu.balloon)?,
             code_cache: scope.get(&file.qemu.code_cache, memory_size)?,
             append: scope.string(&file.qemu.append)?,
             arguments: scope.get(&file.qemu.arguments, words)?.unwrap_or_default(),

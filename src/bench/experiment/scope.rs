@@ -122,6 +122,11 @@ impl<'a> Scope<'a> {
         self.get(setting, |text| anyhow::Ok(text.into()))
     }
 
+    /// Off unless it is set.
+    pub fn switch(&self, setting: &Option<Setting>) -> Result<bool> {
+        Ok(self.get(setting, str::parse)?.unwrap_or(false))
+    }
+
     pub fn choice<T: ValueEnum>(&self, setting: &Option<Setting>) -> Result<Option<T>> {
         self.get(setting, |text| {
             let values: Vec<_> =

@@ -13,7 +13,7 @@ use regex_lite::Regex;
 
 use self::json::Documents;
 use super::analysis::RunSet;
-use super::record::{Figure, Results, cell_name};
+use super::record::{Figure, Results};
 use super::store;
 use crate::text::read_user_file;
 
@@ -84,14 +84,8 @@ fn parse(mut text: String) -> Result<Imported> {
 }
 
 fn stored(results: &Results) -> Imported {
-    let setup = &results.experiment;
-    let cells = setup.cases.iter().flat_map(|case| setup.arms.iter().map(move |arm| (case, arm)));
-    let sets = cells.map(|(case, arm)| RunSet {
-        name: cell_name(case, &arm.name),
-        ..RunSet::of(results, case, &arm.name)
-    });
-    let sets = sets.filter(|set| !set.is_empty()).map(Set::from).collect();
-    let mut figures = setup.figures.clone();
+    let sets = RunSet::all(results).map(Set::from).collect();
+    let mut figures = results.experiment.figures.clone();
     figures.sort_by_key(|figure| !figure.headline);
     Imported { tool: "overbook bench", figures, sets, notes: vec![] }
 }

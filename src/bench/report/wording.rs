@@ -1,12 +1,10 @@
 //! Figures in words. A difference is claimed only where it is significant.
 
-use std::time::Duration;
-
 use super::distinct;
 use crate::bench::analysis::{ArmFinding, Finding, RunSet};
 use crate::bench::record::{Better, Results, Run, Setup, cell_name};
 use crate::bench::stats::{Change, Verdict};
-use crate::units::show_duration;
+use crate::units::show_seconds;
 
 /// Four significant digits, or all those before the point.
 pub fn number(value: f64) -> String {
@@ -113,19 +111,11 @@ pub fn tldr(results: &Results, findings: &[Finding]) -> Vec<String> {
         }
         lines.extend((1..arms.len()).filter_map(|at| arm_summary(&headlines, at)));
     }
-    let setup = &results.experiment;
-    for (case, arm) in
-        setup.cases.iter().flat_map(|case| setup.arms.iter().map(move |arm| (case, arm)))
-    {
-        let RunSet { runs, failed, .. } = RunSet::of(results, case, &arm.name);
-        if failed > 0 {
-            let (name, all) = (cell_name(case, &arm.name), failed + runs);
-            lines.push(format!("{name} FAILED in {failed} of {all} runs."));
-        }
+    for RunSet { name, runs, failed, .. } in RunSet::all(results).filter(|set| set.failed > 0) {
+        lines.push(format!("{name} FAILED in {failed} of {} runs.", failed + runs));
     }
     let ways = distinct(results.runs.iter().map(|run| run.way.as_str())).join("; ");
-    let seconds: f64 = results.runs.iter().map(|run| run.seconds).sum();
-    let took = show_duration(Duration::try_from_secs_f64(seconds).unwrap_or_default());
+    let took = show_seconds(results.runs.iter().map(|run| run.seconds).sum());
     let (runs, scale) = (results.runs.len(), &results.experiment.scale);
     lines.push(format!("Runs: {runs}, in {took}. Scale: {scale}. Guests: {ways}."));
     lines

@@ -20,8 +20,7 @@ use crate::linux::journal::Entry;
 use crate::linux::memcg::Memcg;
 use crate::linux::meminfo::MemInfo;
 use crate::linux::root::Root;
-use crate::linux::scratch::ScratchCgroup;
-use crate::linux::scratch::unique_name;
+use crate::linux::scratch::{ScratchCgroup, unique_name};
 use crate::linux::undo::Change;
 use crate::units::{Bytes, show_duration};
 
