@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use toml::Spanned;
 
 use super::resolve::{CheckArguments, Resolver};
 use super::scope::Scope;
-use super::trial::{Controller, Trial, Work};
+use super::trial::{Chase, Controller, Script, Trial, Work};
 use super::{DEFAULT_SCALE, Experiment, Need, blame, file, formula, unknown};
 use crate::bench::figures;
 use crate::bench::record::{Arm, Figure};
@@ -48,6 +49,20 @@ pub struct Plan {
     pub arms: Vec<Arm>,
     /// Every arm in every case, chosen or not.
     pub trials: Vec<Trial>,
+}
+
+impl Plan {
+    /// The least time that all rounds take if every guest fits, where a script's guests arrive.
+    pub fn fleet_time(&self) -> Option<Duration> {
+        let time = |trial: &Trial| match trial.work {
+            Work::Script(Script { fleet: Some(fleet), .. }) => {
+                Some((fleet.arrive_every * trial.guests).max(fleet.stay.unwrap_or_default()))
+            }
+            _ => None,
+        };
+        let round: Option<Duration> = self.trials.iter().filter(|it| it.chosen).map(time).sum();
+        round?.checked_mul(self.rounds).filter(|time| !time.is_zero())
+    }
 }
 
 fn is_chosen(name: &str, optional: bool, named: &[&str]) -> bool {
@@ -206,7 +221,7 @@ impl Experiment {
     fn ignores_twins(&self, trial: &Trial, scope: &Scope) -> Result<bool> {
         match (&trial.work, &self.file.chase) {
             (Work::Script(script), Some(chase)) if !script.twins => {
-                Ok(scope.get(&chase.get_ref().twins, str::parse)? == Some(true))
+                scope.switch(&chase.get_ref().twins)
             }
             _ => Ok(false),
         }
@@ -216,13 +231,14 @@ impl Experiment {
     fn figures(&self, scope: &Scope, trials: &[Trial]) -> Result<Vec<Figure>> {
         let own = self.file.figures.iter().map(|figure| self.figure(figure, scope));
         let mut all: Vec<_> = own.collect::<Result<_>>()?;
-        let races = |trial: &Trial| matches!(&trial.work, Work::Script(script) if script.twins);
-        if trials.iter().any(races) {
+        let has_twins = |trial: &Trial| matches!(&trial.work, Work::Script(script) if script.twins);
+        if trials.iter().any(has_twins) {
             lead_with_twins(&mut all);
         }
         if all.is_empty() {
-            let main = if self.file.script.is_some() { figures::SECONDS } else { figures::HOPS };
-            all.extend(figures::built_in(main));
+            all.extend(
+                trials.first().and_then(|trial| figures::built_in(main_figure(&trial.work))),
+            );
         }
         if !all.iter().any(|figure| figure.headline) {
             all.iter_mut().take(1).for_each(|first| first.headline = true);
@@ -264,6 +280,17 @@ impl Experiment {
     }
 }
 
+/// The headline of a file that lists no figures.
+fn main_figure(work: &Work) -> &'static str {
+    match work {
+        Work::Script(Script { fleet: Some(_), .. })
+        | Work::Chase(Chase { arrivals: Some(_), .. }) => figures::GUESTS_FIT,
+        Work::Script(_) => figures::SECONDS,
+        Work::Chase(Chase { wake: true, .. }) => figures::FIRST_PASS,
+        Work::Chase(_) => figures::HOPS,
+    }
+}
+
 /// A script that takes turns with a twin has no other speed.
 fn lead_with_twins(all: &mut Vec<Figure>) {
     let is_of_twins = |figure: &Figure| figure.name == figures::OF_TWINS;
@@ -284,5 +311,48 @@ fn check_known(kind: &str, named: &[&str], known: Vec<&str>) -> Result<()> {
     match named.iter().find(|name| !known.contains(name)) {
         Some(name) => Err(unknown(kind, name, known)),
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn plan(work: &str) -> Plan {
+        let text = format!("rounds = 2\nguests.count = 3\narms = [{{ name = 'only' }}]\n{work}");
+        let choices = Choices {
+            scale: DEFAULT_SCALE,
+            parameters: &[],
+            rounds: None,
+            cases: &[],
+            arms: &[],
+            check_arguments: &|_| Ok(()),
+        };
+        let experiment = Experiment::parse("mine", "mine.toml", &text, ".".into()).unwrap();
+        experiment.plan(&choices, HostSize { cpus: 2, memory: Bytes::gib(8) }).unwrap()
+    }
+
+    const FLEET: &str = "[script]\nrun = 'true'\narrive_every = '10s'\nmost_faults = 1\n";
+
+    #[test]
+    fn a_file_without_figures_leads_with_one_that_its_runs_measure() {
+        for (work, expected) in [
+            ("script.run = 'true'", figures::SECONDS),
+            (FLEET, figures::GUESTS_FIT),
+            ("chase = {}", figures::HOPS),
+            ("chase = { arrive_every = '1s' }", figures::GUESTS_FIT),
+            ("chase = { wake = true }", figures::FIRST_PASS),
+        ] {
+            let headline = plan(work).figures.into_iter().find(|figure| figure.headline);
+            assert_eq!(headline.unwrap().name, expected, "{work}");
+        }
+    }
+
+    #[test]
+    fn a_fleet_takes_as_long_as_its_arrivals_or_its_stay() {
+        let seconds = |work: &str| plan(work).fleet_time().map(|time| time.as_secs());
+        assert_eq!(seconds(FLEET), Some(60));
+        assert_eq!(seconds(&format!("{FLEET}stay = '1m'")), Some(120));
+        assert_eq!(seconds("chase = {}"), None);
     }
 }

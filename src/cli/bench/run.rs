@@ -18,6 +18,7 @@ use crate::cli::options::{StateDir, require_root};
 use crate::cli::{Cli, output};
 use crate::linux::signals::{Interrupted, Stop};
 use crate::text::counted;
+use crate::units::show_duration;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -144,6 +145,9 @@ fn dry_run(plan: &Plan, json: bool) -> Result<()> {
         Block::Verbatim(parameters.collect::<Vec<_>>().join("\n")),
     ];
     blocks.extend(procedure(&Results { experiment, hosts: vec![], runs: vec![] }));
+    blocks.extend(plan.fleet_time().map(show_duration).map(|time| {
+        Block::Paragraph(format!("If every guest fits, all the runs take at least {time}."))
+    }));
     blocks.extend(notes.iter().cloned().map(Block::Paragraph));
     output::line(text::blocks(&blocks))
 }
