@@ -6,13 +6,13 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::pack::TICK;
 use super::plan;
 use super::policy::{Demand, Load, Placement, Policy, Reason};
 use super::topology::{Fill, Topology};
 use crate::linux::cpu_layout::{Layout, Siblings};
 use crate::linux::cpus::{Cpu, CpuSet};
 
-const TICK: Duration = Duration::from_millis(50);
 const SECOND: usize = 20;
 
 #[derive(Clone, Debug)]

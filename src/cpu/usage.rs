@@ -173,7 +173,7 @@ impl Usage {
             app: cores("pool_idle_time"),
             vcsw: later.lpar("dispatches"),
             phint: partition.and_then(|partition| partition.phantom_interrupts),
-            nice_percent: 100.0 * ratio(ticks.nice, total).unwrap_or(0.0),
+            nice_percent: percent(ticks.nice),
             steal_percent: 100.0 * ratio(ticks.steal, all(ticks)).unwrap_or(0.0),
             awake: busy_cores.iter().filter(|share| **share > AWAKE_ABOVE).count(),
         }

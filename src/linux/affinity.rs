@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use super::cpus::{Cpu, CpuSet};
 use super::process::Pid;
 use super::root::Root;
-use super::{cpu_layout, cpuset};
+use super::{check, cpu_layout, cpuset};
 
 /// The largest `NR_CPUS`. libc's `cpu_set_t` stops at 1,024, which POWER machines pass.
 const MASK_BITS: u32 = 8192;
@@ -54,10 +54,9 @@ fn mask_of(cpus: &CpuSet) -> Mask {
 
 fn set_mask(tid: Pid, mask: &Mask) -> io::Result<()> {
     // SAFETY: the kernel reads at most `size_of::<Mask>()` bytes, from a live array of that size.
-    let result = unsafe {
+    check(unsafe {
         libc::syscall(libc::SYS_sched_setaffinity, tid.0, size_of::<Mask>(), mask.as_ptr())
-    };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    })
 }
 
 /// The mask that the thread would have if nobody had pinned it.

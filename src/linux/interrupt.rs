@@ -7,6 +7,8 @@ use std::mem::{MaybeUninit, zeroed};
 use std::ptr::null_mut;
 use std::time::Duration;
 
+use super::check;
+
 /// Runs `call`, and signals this thread after `period`. The signal then repeats, because the
 /// first may arrive before the syscall has begun.
 pub fn after<T>(period: Duration, call: impl FnOnce() -> T) -> io::Result<T> {
@@ -58,10 +60,6 @@ impl Drop for Timer {
         // SAFETY: the id came from `timer_create`, and is deleted only here.
         unsafe { libc::timer_delete(self.0) };
     }
-}
-
-fn check(status: libc::c_int) -> io::Result<()> {
-    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 #[cfg(test)]

@@ -39,3 +39,8 @@ pub mod uevent;
 pub mod undo;
 pub mod unix_socket;
 pub mod userfaultfd;
+
+/// For a call that gives 0, or else sets `errno`.
+fn check(status: impl Into<i64>) -> std::io::Result<()> {
+    if status.into() == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+}

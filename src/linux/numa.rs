@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
+use super::check;
 use super::cpus::CpuSet;
 use super::meminfo::unmapped_anon;
 use super::process::Process;
@@ -96,12 +97,9 @@ const BITS: usize = libc::c_ulong::BITS as usize;
 
 fn set_policy(mode: i32, mask: &[libc::c_ulong]) -> io::Result<()> {
     // SAFETY: the kernel reads one bit fewer than it is told of, which is all of the live `mask`.
-    match unsafe {
+    check(unsafe {
         libc::syscall(libc::SYS_set_mempolicy, mode, mask.as_ptr(), mask.len() * BITS + 1)
-    } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    })
 }
 
 /// Nodes are listed as CPUs are.

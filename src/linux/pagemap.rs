@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use super::frames::{self, read_words};
 use super::maps::Addresses;
 use super::meminfo::huge_page_size;
 use super::pagemap_scan::{self, IS_HUGE, IS_PRESENT, IS_SWAPPED, IS_ZERO_PAGE, Query};
@@ -129,7 +130,7 @@ impl Pagemap {
     ) -> io::Result<()> {
         let page = page_size().0;
         let block = huge_page_size().map_or(512 * page, |size| size.0);
-        let frame_flags = File::open("/proc/kpageflags").ok();
+        let frame_flags = File::open(frames::FILE).ok();
         let mut start = addresses.start;
         while start < addresses.end {
             let end = addresses.end.min((start / block + 1) * block);
@@ -165,9 +166,7 @@ impl PageCharges {
 
     /// The inode of that cgroup's directory.
     pub fn cgroup_inode(&self, page: Entry) -> Option<u64> {
-        let mut word = [0; 8];
-        self.0.read_exact_at(&mut word, page.present_frame()? * 8).ok()?;
-        Some(u64::from_ne_bytes(word)).filter(|inode| *inode != 0)
+        read_words(&self.0, page.present_frame()?, 1).ok()?.pop().filter(|inode| *inode != 0)
     }
 }
 
@@ -176,10 +175,9 @@ fn is_huge(entries: &[Entry], frame_flags: &File) -> bool {
     const TRANSPARENT_HUGE: u64 = 1 << 22;
     const ZERO_PAGE: u64 = 1 << 24;
     let first = entries[0].frame();
-    let mut flags = [0; 8];
     entries.iter().zip(first..).all(|(entry, frame)| entry.is_present() && entry.frame() == frame)
-        && frame_flags.read_exact_at(&mut flags, first * 8).is_ok()
-        && u64::from_ne_bytes(flags) & (TRANSPARENT_HUGE | ZERO_PAGE) == TRANSPARENT_HUGE
+        && read_words(frame_flags, first, 1)
+            .is_ok_and(|flags| flags[0] & (TRANSPARENT_HUGE | ZERO_PAGE) == TRANSPARENT_HUGE)
 }
 
 #[cfg(test)]

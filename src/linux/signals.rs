@@ -30,12 +30,8 @@ pub struct Stop(Arc<AtomicBool>);
 impl Stop {
     /// Raised by SIGINT, SIGTERM and the terminal going away.
     pub fn on_signals() -> io::Result<Self> {
-        Self::on(&[SIGINT, SIGTERM].into_iter().chain(hang_up()).collect::<Vec<_>>())
-    }
-
-    pub fn on(signals: &[i32]) -> io::Result<Self> {
         let stop = Self::default();
-        for &signal in signals {
+        for signal in [SIGINT, SIGTERM].into_iter().chain(hang_up()) {
             signal_hook::flag::register(signal, Arc::clone(&stop.0))?;
         }
         Ok(stop)

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::affinity::undo_in_passes;
+use super::check;
 use super::process::{Pid, Process, all_pids};
 
 /// The kernel's bounds are 100 µs and 100 ms. Below this, a slice is no longer than its own.
@@ -34,13 +35,12 @@ impl Attributes {
         let result = unsafe {
             libc::syscall(libc::SYS_sched_getattr, tid.0, &raw mut read, size_of::<Self>(), 0)
         };
-        if result == 0 { Ok(read) } else { Err(io::Error::last_os_error()) }
+        check(result).map(|()| read)
     }
 
     fn set(&self, tid: Pid) -> io::Result<()> {
         // SAFETY: the kernel reads `self.size` bytes, which it set to no more than `Self` has.
-        let result = unsafe { libc::syscall(libc::SYS_sched_setattr, tid.0, &raw const *self, 0) };
-        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+        check(unsafe { libc::syscall(libc::SYS_sched_setattr, tid.0, &raw const *self, 0) })
     }
 
     /// Under any other policy `runtime` means something else, or nothing.

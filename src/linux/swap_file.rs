@@ -10,6 +10,7 @@ use std::path::Path;
 use rustix::fs::{FallocateFlags, IFlags, fallocate, ioctl_setflags};
 
 use super::block::Filesystem;
+use super::check;
 use crate::units::{Bytes, page_size};
 
 /// Creates a swap file and turns it on. On failure the caller removes it.
@@ -29,10 +30,7 @@ pub fn add(path: &Path, size: Bytes) -> io::Result<()> {
 
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: `path` is a live, NUL-terminated string.
-    match unsafe { libc::swapon(path.as_ptr(), 0) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    check(unsafe { libc::swapon(path.as_ptr(), 0) })
 }
 
 /// Turns a swap file off, which brings its pages back into memory, and deletes it.

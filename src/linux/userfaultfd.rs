@@ -9,6 +9,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use rustix::ioctl::opcode;
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
+use super::check;
 use super::maps::Addresses;
 
 // From include/uapi/linux/userfaultfd.h.
@@ -59,9 +60,6 @@ impl AccessWatch {
     fn ioctl<const WORDS: usize>(&self, number: u8, mut argument: [u64; WORDS]) -> io::Result<()> {
         let opcode = opcode::read_write::<[u64; WORDS]>(API, number);
         // SAFETY: the opcode carries the size of `argument`, which holds no pointer to follow.
-        match unsafe { libc::ioctl(self.0.as_raw_fd(), opcode as _, &raw mut argument) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+        check(unsafe { libc::ioctl(self.0.as_raw_fd(), opcode as _, &raw mut argument) })
     }
 }

@@ -33,7 +33,7 @@ pub struct Backend {
 }
 
 impl Backend {
-    /// Nothing is explained that was explained for the tracker that it had `before`.
+    /// The choice is logged only if it differs from the tracker that the target had `before`.
     pub fn choose(target: &Target, plan: Plan, before: Option<TrackerKind>) -> Result<Self> {
         use TrackerKind::*;
         let own = reclaimable_memcg(target).map_err(Obstacle::from);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use super::survey::is_mostly_shared_file;
-use crate::linux::maps::{Backing, span};
+use crate::linux::maps::{Backing, share_backed_by, span};
 use crate::linux::memcg::{self, Memcg};
 use crate::linux::root::field;
 use crate::targets::Target;
@@ -158,8 +158,7 @@ pub fn check_pinning(target: &Target) -> Result<()> {
     };
     let ram = vm.ram()?;
     let half = ram.iter().map(|mapping| span(&mapping.addresses)).sum::<Bytes>().scale(0.5);
-    let hugetlb = ram.iter().filter(|mapping| mapping.backing == Backing::Hugetlb);
-    ensure!(hugetlb.map(|it| span(&it.addresses)).sum::<Bytes>() <= half, Obstacle::Hugetlb);
+    ensure!(share_backed_by(&ram, Backing::Hugetlb) <= 0.5, Obstacle::Hugetlb);
     ensure!(!vm.is_confidential(), Obstacle::Confidential);
     ensure!(!is_mostly_shared_file(&ram), Obstacle::RamInFile(half + half));
     ensure!(!vm.pins_ram_for_a_device(), Obstacle::PinnedForDevice);

@@ -88,7 +88,8 @@ impl Finder {
 
     /// Looks at the whole host now.
     pub fn find(&mut self) -> Result<Found> {
-        self.scan()?;
+        self.scanned = Some(Instant::now());
+        self.examine(&all_pids().context("cannot list processes")?.into_iter().collect());
         Ok(self.select())
     }
 
@@ -104,12 +105,6 @@ impl Finder {
         self.examine(&suspects);
         let due = !suspects.is_empty() || older(self.listed, self.relist_after);
         Ok(due.then(|| self.select()))
-    }
-
-    fn scan(&mut self) -> Result<()> {
-        self.scanned = Some(Instant::now());
-        self.examine(&all_pids().context("cannot list processes")?.into_iter().collect());
-        Ok(())
     }
 
     /// Finds which of these processes have become VMs, or have ceased to be.

@@ -67,8 +67,7 @@ impl Journal {
     pub fn open(state_dir: &Path) -> Result<Self> {
         let dir = state_dir.join("journal");
         let path = dir.join(format!("{:016x}.{EXTENSION}", fastrand::u64(..)));
-        let unwritable = || unwritable(&dir);
-        DirBuilder::new().recursive(true).mode(0o755).create(&dir).map_err(|e| unwritable()(e))?;
+        DirBuilder::new().recursive(true).mode(0o755).create(&dir).map_err(unwritable(&dir))?;
 
         let recovery = recover(state_dir)?;
         if !recovery.undone.is_empty() {
@@ -79,7 +78,7 @@ impl Journal {
         }
 
         let live = BTreeMap::new();
-        let (file, length) = write_whole(&path, &live).map_err(unwritable())?;
+        let (file, length) = write_whole(&path, &live).map_err(unwritable(&dir))?;
         let open = OpenJournal { path, file, length, lines: 0, next_id: 0, live };
         Ok(Self(Arc::new(Mutex::new(open))))
     }

@@ -20,7 +20,6 @@ fn is_due(state: State, round: u64, block: u64) -> bool {
     }
 }
 
-/// One mapping.
 pub struct Region {
     pub mapping: Mapping,
     /// The address of the table's page 0: the huge-page boundary at or below the mapping.
@@ -44,10 +43,6 @@ impl Region {
         page(addresses.start)..page(addresses.end)
     }
 
-    fn addresses(&self, pages: Range<u64>) -> Addresses {
-        self.origin + pages.start * page_size().0..self.origin + pages.end * page_size().0
-    }
-
     /// Takes in those of `runs` that begin in this mapping.
     pub fn merge(&mut self, runs: &[(Addresses, Seen)]) {
         let own = runs.iter().filter(|(run, _)| self.mapping.addresses.contains(&run.start));
@@ -57,11 +52,10 @@ impl Region {
 
     /// The parts of `within`, all in one block, that are due a probe in `round`.
     pub fn due(&self, within: &Addresses, round: u64) -> Vec<Addresses> {
-        let block = block_of(within.start);
+        let (block, ages) = (block_of(within.start), self.ages());
         let states = [State::UNSEEN].into_iter().chain(State::known());
         let due = states.filter(|state| is_due(*state, round, block));
-        let runs = due.flat_map(|state| self.table.ranges(self.pages(within), state..=state));
-        runs.map(|run| self.addresses(run)).collect()
+        due.flat_map(|state| ages.runs(within, state..=state)).collect()
     }
 
     /// Ages every page by a round: what is out of memory was idle, and what was put out and is

@@ -5,12 +5,12 @@ use std::io;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use crate::linux::maps::{self, Addresses, Backing, pieces};
+use crate::linux::maps::{self, Addresses, Backing, pages_in, pieces};
 use crate::linux::pagemap::{Entry, Pagemap};
 use crate::linux::process::Process;
 use crate::memory::ages::{PageAges, State};
 use crate::targets::{AddressSpace, Target};
-use crate::units::{Bytes, page_size};
+use crate::units::Bytes;
 
 /// Pages are sorted this much at a time, which bounds the memory that it takes.
 const SORTED_AT_ONCE: Bytes = Bytes::gib(1);
@@ -38,7 +38,7 @@ impl Source {
 
     /// Each page of `run` that is out, with its entry.
     pub fn out_in(&self, pagemap: &Pagemap, run: &Addresses) -> io::Result<Vec<(u64, Entry)>> {
-        let pages = run.clone().step_by(page_size().0 as usize).zip(pagemap.entries(run)?);
+        let pages = pages_in(run).zip(pagemap.entries(run)?);
         Ok(pages.filter(|(_, entry)| self.is_out(*entry)).collect())
     }
 }

@@ -13,7 +13,7 @@ use crate::units::Bytes;
 /// The least time that shows how a target fares.
 const WINDOW: Duration = Duration::from_secs(2);
 const PROBE_TIME: Duration = Duration::from_secs(1);
-/// A set has settled once it has kept its size for the first, or has had the second to do so.
+/// A set has settled once it has kept its size for this long, or after `SETTLE_TIMEOUT`.
 const STEADY_FOR: Duration = Duration::from_secs(1);
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A pool is overfull until no target has waited for swap for this long.

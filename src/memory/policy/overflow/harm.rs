@@ -9,7 +9,7 @@ use crate::units::Bytes;
 
 /// What a fault costs on a fast disk and on a slow one. Only cgroup v2 tells where between it is.
 const FAULT_TIME: [Duration; 2] = [Duration::from_micros(100), Duration::from_millis(5)];
-/// Shares of its time that a target loses to faults. One that is spared may lose the second.
+/// Shares of its time that a target loses to faults. One that is spared may lose up to `FAULTING`.
 const THRASHING: f64 = 0.1;
 const FAULTING: f64 = 0.02;
 const RECENT: Duration = Duration::from_millis(500);

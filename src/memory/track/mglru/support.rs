@@ -12,8 +12,9 @@ use crate::linux::maps::span;
 use crate::linux::root::Root;
 use crate::memory::track::self_test::{self, Evidence, Subject, Workload};
 
-/// Aging asks KVM from this version, and takes no MMU lock to do so, on x86, from the next.
+/// Aging asks KVM from this version.
 const SEES_GUESTS_FROM: (u32, u32) = (6, 12);
+/// On x86 it takes no MMU lock to do so from this one.
 const LOCKLESS_FROM: (u32, u32) = (6, 15);
 /// From this version a process's long-idle page can lose its first sighting to every aging.
 const DOUBTFUL_FOR_PROCESSES_FROM: (u32, u32) = (6, 14);

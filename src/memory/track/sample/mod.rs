@@ -12,6 +12,7 @@ use fastrand::Rng;
 use super::draw::{Cluster, draw};
 use super::estimate::{MARGIN_DEVIATIONS, Seen, estimate};
 use crate::linux::advise::{Advice, advise, fault_in};
+use crate::linux::maps::pages_in;
 use crate::linux::pagemap::{Entry, PageState, Pagemap};
 use crate::linux::process::{Exited, Process};
 use crate::memory::heat::{Pick, Picks};
@@ -74,10 +75,8 @@ impl Watched {
         }
         pages.retain(|page| !entries[((page - start) / page_size().0) as usize].holds_memory());
         let Some(counted) = &mut self.whole_back else { return Ok((out - pages.len(), false)) };
-        let paged_out = entries
-            .iter()
-            .zip((start..).step_by(page_size().0 as usize))
-            .filter(|(_, page)| *page != spared);
+        let paged_out =
+            entries.iter().zip(pages_in(&huge_page_at(start))).filter(|(_, page)| *page != spared);
         let back = paged_out.filter(|(entry, _)| entry.holds_memory()).count();
         let more = back.saturating_sub(*counted);
         *counted += more;
@@ -107,8 +106,7 @@ fn split_folio(process: &Process, pagemap: &Pagemap, address: u64) -> io::Result
         return Ok(());
     }
     for stride in [FAULT_AROUND, 1] {
-        let pages =
-            around.clone().step_by(page as usize).zip(&before).zip(pagemap.entries(&around)?);
+        let pages = pages_in(&around).zip(&before).zip(pagemap.entries(&around)?);
         let lost = pages.filter(|((_, was), now)| was.is_file() && !now.is_present());
         fault_in(process, lost.map(|((address, _), _)| address).step_by(stride))?;
     }
@@ -172,7 +170,7 @@ impl Sample {
             watched.whole_back = Some(0);
             let (Range { start, end }, page) = (huge_page_at(watched.address), page_size().0);
             let unsampled = |address: &u64| !watched.cluster.pages.contains(address);
-            watched.spared = (start..end).step_by(page as usize).find(unsampled).unwrap_or(start);
+            watched.spared = pages_in(&(start..end)).find(unsampled).unwrap_or(start);
             let rest = [start..watched.spared, watched.spared + page..end];
             let rest: Vec<_> = rest.into_iter().filter(|part| !part.is_empty()).collect();
             // Twice, because the first call only drains pages that wait to join the LRU.
