@@ -24,6 +24,7 @@ impl Discovery {
             settings,
             present: HashMap::new(),
             passed_over: HashSet::new(),
+            unlabelled: HashSet::new(),
             missing: HashSet::new(),
         };
         known.report(&inbox);
@@ -55,6 +56,7 @@ struct Known {
     settings: Settings,
     present: HashMap<TargetId, Target>,
     passed_over: HashSet<TargetId>,
+    unlabelled: HashSet<TargetId>,
     missing: HashSet<Spec>,
 }
 
@@ -70,11 +72,15 @@ impl Known {
     }
 
     /// Labels that cannot be read stay as they were, as while Proxmox's file system restarts.
-    fn label(&self, target: &mut Target) {
-        let Err(error) = self.settings.label(target) else { return };
-        match self.present.get(&target.id()) {
-            Some(before) => target.labels.clone_from(&before.labels),
-            None => tracing::warn!("{error:#}\nIt is left alone until they can be read."),
+    fn label(&mut self, targets: &mut [Target]) {
+        let warned = std::mem::take(&mut self.unlabelled);
+        for target in targets {
+            let Err(error) = self.settings.label(target) else { continue };
+            target.labels = self.present.get(&target.id()).and_then(|it| it.labels.clone());
+            if target.labels.is_none() && !warned.contains(&target.id()) {
+                tracing::warn!("{error:#}\nIt is left alone until they can be read.");
+            }
+            self.unlabelled.insert(target.id());
         }
     }
 
@@ -84,7 +90,7 @@ impl Known {
         if self.settings.dry_run {
             idle::support::admit_to_measure(&mut found);
         }
-        found.targets.iter_mut().for_each(|target| self.label(target));
+        self.label(&mut found.targets);
         let present = found.targets.iter().map(|target| (target.id(), target.clone())).collect();
         let mut before = std::mem::replace(&mut self.present, present);
         for target in found.targets.iter().filter(|target| before.remove(&target.id()).is_none()) {

@@ -35,7 +35,7 @@ pub struct Target {
     pub kind: Kind,
     /// Nothing of it may be paged out, even to measure: it is a Firecracker VM that was not asked for.
     pub only_to_measure: bool,
-    /// Empty unless a rule needs them. `None` if they could not be read.
+    /// Read only of a VM, and only if a rule needs them.
     pub labels: Option<Arc<Labels>>,
 }
 
@@ -73,7 +73,7 @@ pub struct AddressSpace {
 
 impl Target {
     pub fn new(name: Name, kind: Kind) -> Self {
-        Self { name, kind, only_to_measure: false, labels: Some(Arc::default()) }
+        Self { name, kind, only_to_measure: false, labels: None }
     }
 
     pub fn id(&self) -> TargetId {

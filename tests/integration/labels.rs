@@ -87,8 +87,13 @@ fn proxmox_tags_choose_a_rule_while_the_vm_runs_and_only_for_the_vm_that_has_the
     let mut host = Host::new();
     let vm = host.start("real", "run/qemu-server/101.pid");
     let impostor = host.start("impostor", "elsewhere/qemu-server/101.pid");
-    let config = ConfigFile::new("[[vm]]\ntag = 'Keep'\nexclude = true");
+    let config = ConfigFile::new("");
     let mut daemon = host.daemon(&config, &[&vm, &impostor]);
+    wait_for_exclusion(&mut daemon, "real", false);
+
+    // Labels that no rule has needed until now are unknown, and not empty.
+    config.write("[[vm]]\ntag = 'Keep'\nexclude = true");
+    daemon.signal(rustix::process::Signal::HUP);
     daemon.wait_for_log("cannot read the labels of vm:real");
     wait_for_exclusion(&mut daemon, "real", true);
 

@@ -201,14 +201,19 @@ impl Settings {
     /// A VM whose labels are unknown is left alone, since one of them might ask for that.
     pub fn care(&self, target: &Target) -> Care {
         let care = self.care_under(self.rules.iter().filter(|rule| rule.covers(target)));
-        Care { exclude: care.exclude || target.labels.is_none(), ..care }
+        let is_unknown = self.needs_labels() && target.vm().is_some() && target.labels.is_none();
+        Care { exclude: care.exclude || is_unknown, ..care }
+    }
+
+    fn needs_labels(&self) -> bool {
+        self.rules.iter().any(|rule| rule.selector.needs_labels())
     }
 
     /// Reads a VM's labels, if any rule asks about them.
     pub fn label(&self, target: &mut Target) -> Result<()> {
-        let is_needed = self.rules.iter().any(|rule| rule.selector.needs_labels());
-        let Some(read) = target.vm().filter(|_| is_needed).map(Vm::labels) else { return Ok(()) };
-        target.labels = None;
+        let Some(read) = target.vm().filter(|_| self.needs_labels()).map(Vm::labels) else {
+            return Ok(());
+        };
         target.labels =
             Some(read.with_context(|| format!("cannot read the labels of {target}"))?.into());
         Ok(())
