@@ -12,7 +12,7 @@ use clap::ValueEnum;
 
 use super::microvm::protocol::Event;
 pub use super::microvm::protocol::{Ready, Speed, Verified};
-pub use super::microvm::spec::{Backing, GuestSpec, Layout};
+pub use super::microvm::spec::{Access, Backing, GuestSpec, Layout};
 use crate::linux::child::{OwnedChild, this_program};
 use crate::linux::signals::Stop;
 use crate::units::{Amount, Bytes, show_duration};

@@ -64,6 +64,7 @@ fn every_mistake_is_reported_with_its_line() {
         ("{ size = ", "{ sizes = ", 24, "no parameter \"sizes\""),
         ("parameters = { size = \"3G\" }", "overbook = \"--cold 2s\"", 24, "would refuse"),
         ("parameters = { size = \"3G\" }", "kernel = \"new\"", 24, "names no kernel"),
+        ("parameters = { size = \"3G\" }", "config = \"wake = false\"", 24, "is for overbook"),
         ("[host]", "[guests]\nway = \"qemu\"\n[host]", 7, "needs memory"),
     ] {
         let place = format!("mine.toml, line {line}: ");
@@ -75,8 +76,14 @@ fn every_mistake_is_reported_with_its_line() {
         ("stay = '1m'", "Add arrive_every"),
         ("arrive_every = '1s'", "need most_faults"),
         ("arrive_every = '1s'\nmost_faults = 1\ncheck = 'true'", "Move its commands into run"),
+        ("arrive_every = '1s'\nmost_faults = 1\nprepare_unmanaged = true", "others are managed"),
     ] {
         dry_run(GOOD.replace("[script]", &format!("[script]\n{keys}")), &[]).exits(1, &[says]);
+    }
+    for (keys, says) in
+        [("neighbour = true", "Add wake"), ("wake = true\naccess = 'grouped'", "one hop to each")]
+    {
+        dry_run(format!("arms = [{{ name = 'a' }}]\n[chase]\n{keys}"), &[]).exits(1, &[says]);
     }
     dry_run(format!("version = 2\nnew_key = 1\n{GOOD}"), &[]).exits(1, &["Upgrade overbook"]);
 }

@@ -12,7 +12,7 @@ use super::scope::Scope;
 use super::trial::{
     Arrivals, Chase, Controller, Fleet, Qemu, Reading, Script, Senpai, Trial, Way, Work,
 };
-use crate::load::guest::GuestSpec;
+use crate::load::guest::{Access, GuestSpec};
 use crate::qemu::arch::Arch;
 use crate::qemu::kernel::KernelSpec;
 use crate::qemu::launch::Machine;
@@ -87,6 +87,9 @@ impl Resolver<'_> {
 
     fn controller(&self, arm: &file::Arm, chosen: bool) -> Result<Controller> {
         let scope = &self.scope;
+        if let Some(config) = arm.config.as_ref().filter(|_| arm.overbook.is_none()) {
+            return Err(self.mistake(config, "config is for overbook\nAdd overbook = \"\"."));
+        }
         match (&arm.overbook, &arm.senpai) {
             (None, None) => Ok(Controller::None),
             (Some(both), Some(_)) => {
@@ -153,11 +156,20 @@ impl Resolver<'_> {
         let every = scope.get(&chase.arrive_every, some_time)?;
         let (twins, wake) =
             (every.is_some() || scope.switch(&chase.twins)?, scope.switch(&chase.wake)?);
-        if twins && wake {
-            return Err(self.mistake(
-                table,
+        let neighbour = scope.switch(&chase.neighbour)?;
+        let mistakes = [
+            (
+                wake && twins,
                 "guests that wake have no twins, and do not arrive\nLeave one of them out.",
-            ));
+            ),
+            (
+                wake && guest.access == Access::Grouped,
+                "a wake is timed by one hop to each page\nChoose another access than grouped.",
+            ),
+            (neighbour && !wake, "a neighbour is for guests that wake\nAdd wake = true."),
+        ];
+        if let Some((_, mistake)) = mistakes.into_iter().find(|(is_made, _)| *is_made) {
+            return Err(self.mistake(table, mistake));
         }
         Ok(Chase {
             guest,
@@ -165,7 +177,7 @@ impl Resolver<'_> {
             duration,
             twins,
             wake,
-            neighbour: scope.switch(&chase.neighbour)?,
+            neighbour,
             collapse_share: if every.is_none() && stop_below == 0.0 && chase.stop_below.is_some() {
                 0.0
             } else {
@@ -224,6 +236,9 @@ impl Resolver<'_> {
                  Give the major faults a second that each may take, such as 20."
             }
             _ if twins => "guests that arrive cannot have twins\nLeave one of them out.",
+            _ if scope.switch(&script.prepare_unmanaged)? => {
+                "guests that arrive prepare while others are managed\nLeave prepare_unmanaged out."
+            }
             _ if scope.string(&script.check)?.is_some() => {
                 "guests that arrive repeat run until the end, and never come to check\n\
                  Move its commands into run."

@@ -74,6 +74,8 @@ fn steps(trial: &Trial, kernels: &Kernels) -> Vec<String> {
             let twins = "# Twins do the same, with as much memory and no controller. In the\n\
                          # measured part they and the guests take short turns.";
             steps.extend(script.twins.then(|| twins.into()));
+            let unmanaged = "# The controller is held back until the measured part begins.";
+            steps.extend(script.prepare_unmanaged.then(|| unmanaged.into()));
             steps.extend(script.fleet.map(arriving));
         }
     }
