@@ -88,7 +88,7 @@ impl Journal {
         let mut open = self.lock();
         let id = open.next_id;
         open.append(&Line::Made { id, change: change.clone() })
-            .and_then(|()| if change.survives_reboot() { open.file.sync_data() } else { Ok(()) })
+            .and_then(|()| if change.survives_reboot() { open.sync() } else { Ok(()) })
             .map_err(unwritable(&open.path))?;
         open.next_id += 1;
         open.live.insert(id, change.clone());
@@ -124,6 +124,12 @@ fn unwritable(path: &Path) -> impl FnOnce(io::Error) -> anyhow::Error + use<> {
 }
 
 impl OpenJournal {
+    /// A new file is lost in a power cut unless its directory is synced too.
+    fn sync(&self) -> io::Result<()> {
+        self.file.sync_data()?;
+        File::open(self.path.parent().unwrap_or(&self.path))?.sync_all()
+    }
+
     fn append(&mut self, line: &Line) -> io::Result<()> {
         let line = json_line(line)?;
         if let Err(error) = self.file.write_all_at(&line, self.length) {
@@ -157,6 +163,9 @@ fn write_whole(path: &Path, live: &BTreeMap<u64, Change>) -> io::Result<(File, u
         // Until it was locked, an `undo` could take it for a dead process's, and remove it.
         if file.as_file().metadata()?.nlink() > 0 {
             file.write_all(&text)?;
+            if live.values().any(Change::survives_reboot) {
+                file.as_file().sync_data()?;
+            }
             return Ok((file.persist(path)?, text.len() as u64));
         }
     }
