@@ -77,8 +77,12 @@ fn cgroups() -> Check {
     match (tree.top().version(), some_memcg().is_none_or(|memcg| memcg.can_reclaim())) {
         (Version::V1, _) => Check::new(Ok, "cgroups", "v1, reclaimed through memory.force_empty"),
         (Version::V2, true) => Check::new(Ok, "cgroups", "v2, reclaimed through memory.reclaim"),
-        (Version::V2, false) => Check::new(Problem, "cgroups", "v2 without memory.reclaim")
-            .fix(["Upgrade to Linux 5.19 or later."]),
+        (Version::V2, false) => Check::new(
+            Warning,
+            "cgroups",
+            "v2 without memory.reclaim, so only VMs and processes can be reclaimed, by address",
+        )
+        .fix(["Upgrade to Linux 5.19 or later."]),
     }
 }
 

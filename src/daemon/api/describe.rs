@@ -218,6 +218,10 @@ impl Describer<'_> {
                 )
             }
             (.., Reason::Blocked(obstacle)) => idle(State::Blocked, &obstacle.to_string()),
+            (.., reason @ (Reason::SwapFull | Reason::UnsafeSwap)) if pretended.is_none() => {
+                let fix = "`overbook doctor` prints the commands that add safe swap.";
+                (State::Blocked, self.step(decision), Some(fix.into()))
+            }
             _ if decision.1.action == Action::Prefetch => {
                 (State::Waking, self.step(decision), None)
             }
@@ -247,7 +251,6 @@ fn state_of(reason: &Reason) -> State {
         }
         Reason::Overfull => State::Overflowing,
         Reason::Refaults | Reason::Pressure => State::BackingOff,
-        Reason::SwapFull | Reason::UnsafeSwap => State::Blocked,
         _ => State::Holding,
     }
 }
