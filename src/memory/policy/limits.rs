@@ -146,11 +146,8 @@ impl Limits {
     }
 
     /// Even a host that is short takes nothing younger than this.
-    pub fn least_age(&self, short: bool) -> Duration {
+    pub fn least_age(&self) -> Duration {
         const EVEN_IF_SHORT: Duration = Duration::from_secs(10);
-        match short {
-            true => (self.cold_after / 8).max(EVEN_IF_SHORT).min(self.cold_after),
-            false => self.cold_after,
-        }
+        (self.cold_after / 8).max(EVEN_IF_SHORT).min(self.cold_after)
     }
 }

@@ -74,7 +74,7 @@ impl Window {
         // MGLRU keeps only three generations apart, which leaves room for one more harvest.
         let inner_harvest = match goal {
             Goal::Measure if rest <= length * 4 => length / 2,
-            _ if goal.is_continuous() && rest <= length / 4 => limits.least_age(true),
+            _ if goal.is_continuous() && rest <= length / 4 => limits.least_age(),
             _ => length,
         };
         let mut ages = [1, 2, 4, 8].map(|part| length / part).to_vec();

@@ -254,7 +254,7 @@ impl Lifecycle {
         if half_spent != progress.half_spent {
             // The LRU may have got to hot pages whose bits it has just cleared. They need time.
             if half_spent {
-                self.next_step = now + self.settings.limits.least_age(true);
+                self.next_step = now + self.settings.limits.least_age();
             }
             return Next::Enter(State::Evicting(Progress { half_spent, ..progress }));
         }

@@ -15,7 +15,7 @@ impl Lifecycle {
     }
 
     pub(super) fn least_age(&self) -> Duration {
-        if self.shortage.is_some() { self.settings.limits.least_age(true) } else { self.idle_age() }
+        if self.shortage.is_some() { self.settings.limits.least_age() } else { self.idle_age() }
     }
 
     pub(super) fn pace(&self) -> Pace {
@@ -250,7 +250,7 @@ impl Lifecycle {
             can_bear: self.can_bear(now),
             may_have_cold: self.may_have_cold(now, &request),
             swapped: self.usage.swapped,
-            least_age: self.settings.limits.least_age(true),
+            least_age: self.settings.limits.least_age(),
             ..request
         }
     }

@@ -21,7 +21,7 @@ impl Lifecycle {
     /// Whether it has cold memory to give, or has yet to be measured. One that thrashes has none:
     /// the kernel is taking from it, and the cold part went first.
     pub(super) fn may_have_cold(&self, now: Duration, request: &Request) -> bool {
-        let least_age = self.settings.limits.least_age(true);
+        let least_age = self.settings.limits.least_age();
         let is_measured = self.previous.is_some()
             || self.reading().is_some_and(|it| it.watched() >= least_age)
             || !self.state.is_active()

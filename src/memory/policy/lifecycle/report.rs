@@ -258,7 +258,7 @@ impl Lifecycle {
     }
 
     fn forget_window(&mut self) {
-        let least_age = self.settings.limits.least_age(true);
+        let least_age = self.settings.limits.least_age();
         self.previous =
             self.reading().filter(|it| it.watched() >= least_age).or(self.previous.take());
         if self.window.as_ref().is_some_and(Window::is_complete) {
