@@ -218,7 +218,7 @@ impl Describer<'_> {
                 )
             }
             (.., Reason::Blocked(obstacle)) => idle(State::Blocked, &obstacle.to_string()),
-            (.., reason @ (Reason::SwapFull | Reason::UnsafeSwap)) if pretended.is_none() => {
+            (.., Reason::SwapFull | Reason::UnsafeSwap) if pretended.is_none() => {
                 let fix = "`overbook doctor` prints the commands that add safe swap.";
                 (State::Blocked, self.step(decision), Some(fix.into()))
             }
