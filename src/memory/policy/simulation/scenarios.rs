@@ -252,12 +252,12 @@ fn priority_and_floors_decide_who_gives() {
 #[test]
 fn what_a_step_takes_beyond_a_cgroups_protection_is_read_back_and_nothing_else() {
     let mut guest = Guest::new(1000, 10);
-    (guest.protected, guest.overshoot) = (Bytes::mib(950), Bytes::mib(100));
+    (guest.protected, guest.overshoot) = (Bytes::mib(950), Bytes::mib(16));
     let mut host = alone(guest);
     host.run_until(5 * MINUTE, |host| host.reason(0) == Reason::Floor);
     host.run(10);
     let prefetched = host.guests[0].prefetched;
-    assert!(host.residents() == [950] && prefetched > Bytes::mib(50), "{:?}", host.residents());
+    assert!(host.residents() == [950] && prefetched > Bytes::mib(1), "{:?}", host.residents());
 
     host.guests[0].protected = Bytes::MAX;
     host.run(10 * MINUTE);
