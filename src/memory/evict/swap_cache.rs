@@ -14,7 +14,7 @@ use anyhow::Result;
 use super::{Reclaimer, page_out};
 use crate::linux::advise::{Advice, advise, fault_in};
 use crate::linux::frames::{FrameFlags, MAPPED, SWAP_CACHE, WRITEBACK};
-use crate::linux::maps::{Addresses, Backing, page_runs, pages_in, share_backed_by};
+use crate::linux::maps::{Addresses, Backing, page_runs, pages_in, share_backed_by, span};
 use crate::linux::memcg::Memcg;
 use crate::linux::meminfo::MemInfo;
 use crate::linux::pagemap::Pagemap;
@@ -35,6 +35,8 @@ pub struct SwapCache {
     written: VecDeque<Written>,
     /// What waited in the cgroup's swap cache before the window's first write.
     before: Option<Bytes>,
+    /// In this window.
+    paged_out: Bytes,
 }
 
 struct Written {
@@ -50,6 +52,7 @@ impl SwapCache {
             reclaimer: own.map(Reclaimer::new),
             written: VecDeque::new(),
             before: None,
+            paged_out: Bytes::ZERO,
         }
     }
 
@@ -70,6 +73,7 @@ impl SwapCache {
                 (!pages.is_empty()).then(|| Written { process: block.process.clone(), pages }),
             );
         }
+        self.paged_out += runs.iter().map(span).sum();
         page_out(block, runs)
     }
 
@@ -82,7 +86,7 @@ impl SwapCache {
     pub fn drop_all(&mut self) -> Result<()> {
         let dropped = self.drop_until(Some(Instant::now() + TIMEOUT));
         self.written.clear();
-        self.before = None;
+        (self.before, self.paged_out) = (None, Bytes::ZERO);
         self.reclaimer.iter_mut().for_each(Reclaimer::reset);
         dropped
     }
@@ -92,10 +96,12 @@ impl SwapCache {
         if keeps_swap_slots(&memcg)? && !has_shared_memory(&self.target)? {
             let missing = self.drop_by_address(deadline)?;
             self.drop_moved(&memcg, &missing, deadline)?;
-            // At the end the LRU gets whatever else waits, such as a sample.
-            if deadline.is_none() {
+            // At the end the LRU gets whatever else waits, such as a sample. The last fiftieth is
+            // not worth the pages in use that it takes on the way.
+            if deadline.is_none() || memcg.fresh_stat()?.swap_cache() < self.paged_out.scale(0.02) {
                 return Ok(());
             }
+            tracing::debug!("{}: the LRU is asked for the rest of the swap cache", self.target);
         }
         self.written.clear();
         let is_own = self.target.own_memcg().is_ok_and(|own| own == memcg);
@@ -145,6 +151,9 @@ impl SwapCache {
         missing: &[Written],
         deadline: Option<Instant>,
     ) -> Result<()> {
+        if size(missing) == Bytes::ZERO {
+            return Ok(());
+        }
         let unexplained = memcg.fresh_stat()?.swap_cache()
             - self.before.unwrap_or_default()
             - size(&self.written);
