@@ -14,7 +14,7 @@ use anyhow::Result;
 use super::{Reclaimer, page_out};
 use crate::linux::advise::{Advice, advise, fault_in};
 use crate::linux::frames::{FrameFlags, MAPPED, SWAP_CACHE, WRITEBACK};
-use crate::linux::maps::{Addresses, Backing, page_runs, pages_in, share_backed_by, span};
+use crate::linux::maps::{Addresses, Backing, page_runs, pages_in, share_backed_by};
 use crate::linux::memcg::Memcg;
 use crate::linux::meminfo::MemInfo;
 use crate::linux::pagemap::Pagemap;
@@ -23,7 +23,7 @@ use crate::linux::root::Root;
 use crate::memory::obstacle;
 use crate::memory::survey::{Block, has_merged};
 use crate::targets::Target;
-use crate::units::{Bytes, Pages, page_size};
+use crate::units::{Bytes, page_size};
 
 /// How long the end of a window may spend on it. What is left goes when the kernel needs the room.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -33,10 +33,6 @@ pub struct SwapCache {
     reclaimer: Option<Reclaimer>,
     /// Block by block, the oldest first.
     written: VecDeque<Written>,
-    /// What waited in the cgroup's swap cache before the window's first write.
-    before: Option<Bytes>,
-    /// In this window.
-    paged_out: Bytes,
 }
 
 struct Written {
@@ -51,16 +47,11 @@ impl SwapCache {
             target: target.clone(),
             reclaimer: own.map(Reclaimer::new),
             written: VecDeque::new(),
-            before: None,
-            paged_out: Bytes::ZERO,
         }
     }
 
     pub fn page_out(&mut self, block: &Block, runs: &[Addresses]) -> Result<()> {
-        if let Some(reclaimer) = self.reclaimer.as_ref().filter(|_| !runs.is_empty()) {
-            if self.before.is_none() {
-                self.before = Some(reclaimer.memcg.fresh_stat()?.swap_cache());
-            }
+        if self.reclaimer.is_some() && !runs.is_empty() {
             let entries = Pagemap::open(&block.process)?.entries(&block.addresses)?;
             let with_frame = |address: u64| {
                 let entry = entries
@@ -73,7 +64,6 @@ impl SwapCache {
                 (!pages.is_empty()).then(|| Written { process: block.process.clone(), pages }),
             );
         }
-        self.paged_out += runs.iter().map(span).sum();
         page_out(block, runs)
     }
 
@@ -86,7 +76,6 @@ impl SwapCache {
     pub fn drop_all(&mut self) -> Result<()> {
         let dropped = self.drop_until(Some(Instant::now() + TIMEOUT));
         self.written.clear();
-        (self.before, self.paged_out) = (None, Bytes::ZERO);
         self.reclaimer.iter_mut().for_each(Reclaimer::reset);
         dropped
     }
@@ -94,14 +83,11 @@ impl SwapCache {
     fn drop_until(&mut self, deadline: Option<Instant>) -> Result<()> {
         let Some(memcg) = self.reclaimer.as_ref().map(|it| it.memcg.clone()) else { return Ok(()) };
         if keeps_swap_slots(&memcg)? && !has_shared_memory(&self.target)? {
-            let missing = self.drop_by_address(deadline)?;
-            self.drop_moved(&memcg, &missing, deadline)?;
-            // At the end the LRU gets whatever else waits, such as a sample. The last fiftieth is
-            // not worth the pages in use that it takes on the way.
-            if deadline.is_none() || memcg.fresh_stat()?.swap_cache() < self.paged_out.scale(0.02) {
+            self.drop_by_address(deadline)?;
+            // At the end the LRU gets the few that compaction has moved meanwhile.
+            if deadline.is_none() {
                 return Ok(());
             }
-            tracing::debug!("{}: the LRU is asked for the rest of the swap cache", self.target);
         }
         self.written.clear();
         let is_own = self.target.own_memcg().is_ok_and(|own| own == memcg);
@@ -111,9 +97,8 @@ impl SwapCache {
         self.reclaimer.iter_mut().try_for_each(|it| it.drop_written(deadline))
     }
 
-    /// Gives the pages that are still out, but no longer in their frames.
-    fn drop_by_address(&mut self, deadline: Option<Instant>) -> Result<Vec<Written>> {
-        let (mut flags, mut missing) = (FrameFlags::open(&Root::host())?, Vec::new());
+    fn drop_by_address(&mut self, deadline: Option<Instant>) -> Result<()> {
+        let mut flags = FrameFlags::open(&Root::host())?;
         while let Some(Written { process, pages }) = self.written.front()
             && deadline.is_none_or(|it| Instant::now() < it)
         {
@@ -125,58 +110,22 @@ impl SwapCache {
                 std::thread::sleep(Duration::from_millis(2));
                 continue;
             }
+            // The others are in use again, or the kernel has dropped them and would have to read them.
             let first = pages[0].0;
             let entries = Pagemap::open(process)?
                 .entries(&(first..pages[pages.len() - 1].0 + page_size().0))?;
-            let (mut waiting, mut gone) = (Vec::new(), Vec::new());
-            for (page, flags) in pages.iter().zip(found) {
-                match entries[((page.0 - first) / page_size().0) as usize].is_swapped() {
-                    true if flags & (SWAP_CACHE | MAPPED) == SWAP_CACHE => waiting.push(*page),
-                    true => gone.push(*page),
-                    false => {}
-                }
-            }
-            page_out_again(process, &waiting)?;
-            missing.push(Written { process: process.clone(), pages: gone });
+            let is_waiting = |((address, _), flags): &(&(u64, u64), u64)| {
+                flags & (SWAP_CACHE | MAPPED) == SWAP_CACHE
+                    && entries[((address - first) / page_size().0) as usize].is_swapped()
+            };
+            let waiting: Vec<u64> =
+                pages.iter().zip(found).filter(is_waiting).map(|(page, _)| page.0).collect();
+            fault_in(process, waiting.iter().copied())?;
+            advise(process, &page_runs(&waiting), Advice::PageOut)?;
             self.written.pop_front();
         }
-        Ok(missing)
+        Ok(())
     }
-
-    /// Either the kernel has dropped them, and would have to read them, or compaction has moved
-    /// them. Only the size of the swap cache tells which.
-    fn drop_moved(
-        &self,
-        memcg: &Memcg,
-        missing: &[Written],
-        deadline: Option<Instant>,
-    ) -> Result<()> {
-        if size(missing) == Bytes::ZERO {
-            return Ok(());
-        }
-        let unexplained = memcg.fresh_stat()?.swap_cache()
-            - self.before.unwrap_or_default()
-            - size(&self.written);
-        if unexplained <= size(missing).scale(0.5) {
-            return Ok(());
-        }
-        tracing::debug!("{}: {} has moved in the swap cache", self.target, size(missing));
-        let has_time = |_: &&Written| deadline.is_none_or(|it| Instant::now() < it);
-        missing
-            .iter()
-            .take_while(has_time)
-            .try_for_each(|it| page_out_again(&it.process, &it.pages))
-    }
-}
-
-fn size<'a>(blocks: impl IntoIterator<Item = &'a Written>) -> Bytes {
-    Pages(blocks.into_iter().map(|it| it.pages.len() as u64).sum()).bytes()
-}
-
-fn page_out_again(process: &Process, pages: &[(u64, u64)]) -> Result<()> {
-    let addresses: Vec<u64> = pages.iter().map(|(address, _)| *address).collect();
-    fault_in(process, addresses.iter().copied())?;
-    Ok(advise(process, &page_runs(&addresses), Advice::PageOut).map(drop)?)
 }
 
 /// Once swap, or a cgroup's share of it, is half full, a page that is mapped gives up its slot.
