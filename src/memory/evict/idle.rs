@@ -1,4 +1,11 @@
 //! Eviction of exactly the pages that are still marked as idle.
+//!
+//! A page that the kernel moves keeps its mark, but under MGLRU loses KVM's accessed bit. It looks
+//! idle until its next use, so a block in which pages have moved waits for that.
+
+use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -16,19 +23,55 @@ use crate::units::Bytes;
 const NEIGHBOURS: usize = 16;
 /// The most flags that one command sets or reads, so that it is short.
 const MOST_FLAGS: u64 = 8192;
+/// For pages in use to show it after a move. Where pages never stop moving, waiting has to end.
+const WAIT: Duration = Duration::from_secs(1);
+const MOST_WAITS: u32 = 4;
 
 pub struct IdlePages {
     target: Target,
     idle: Idle,
     swap_cache: SwapCache,
-    /// Both in address order.
+    /// In address order.
     to_mark: Option<Vec<Block>>,
-    marked: Vec<Block>,
+    /// Taken from the back. Those that wait are at the front.
+    marked: VecDeque<Marked>,
+}
+
+struct Marked {
+    block: Block,
+    /// A hash of the frames that its pages were in.
+    frames: u64,
+    waits: u32,
+    ready_at: Instant,
+}
+
+impl Marked {
+    fn new(block: Block) -> Result<Self> {
+        Ok(Self { frames: frames_of(&block)?, block, waits: 0, ready_at: Instant::now() })
+    }
+
+    /// Begins a wait if any of its pages has moved.
+    fn must_wait(&mut self) -> Result<bool> {
+        let frames = frames_of(&self.block)?;
+        let must_wait = frames != self.frames && self.waits < MOST_WAITS;
+        if must_wait {
+            (self.frames, self.waits, self.ready_at) =
+                (frames, self.waits + 1, Instant::now() + WAIT);
+        }
+        Ok(must_wait)
+    }
+}
+
+fn frames_of(block: &Block) -> Result<u64> {
+    let mut hasher = DefaultHasher::new();
+    let entries = Pagemap::open(&block.process)?.entries(&block.addresses)?;
+    entries.into_iter().for_each(|entry| entry.present_frame().hash(&mut hasher));
+    Ok(hasher.finish())
 }
 
 impl IdlePages {
     pub fn new(target: &Target, idle: Idle, swap_cache: SwapCache) -> Self {
-        Self { target: target.clone(), idle, swap_cache, to_mark: None, marked: Vec::new() }
+        Self { target: target.clone(), idle, swap_cache, to_mark: None, marked: VecDeque::new() }
     }
 
     fn plan(&self) -> Result<Vec<Block>> {
@@ -39,6 +82,23 @@ impl IdlePages {
         });
         Ok(blocks)
     }
+
+    /// `None` if the block has to wait.
+    fn idle_in(&self, marked: &mut Marked) -> Result<Option<Vec<Addresses>>> {
+        if marked.must_wait()? {
+            return Ok(None);
+        }
+        // If it has been split since it was marked, each of its pages has a flag of its own.
+        let block = &mut marked.block;
+        if block.is_huge {
+            let mut is_huge = false;
+            Pagemap::open(&block.process)?
+                .scan(&block.addresses, |_, it| is_huge = it == PageState::Huge)?;
+            block.is_huge = is_huge;
+        }
+        let idle = self.idle.harvest(std::slice::from_ref(block))?;
+        Ok((!marked.must_wait()?).then_some(idle))
+    }
 }
 
 fn flags_in(block: &Block) -> u64 {
@@ -47,7 +107,7 @@ fn flags_in(block: &Block) -> u64 {
 
 impl Evictor for IdlePages {
     fn reset(&mut self) {
-        (self.to_mark, self.marked) = (None, Vec::new());
+        (self.to_mark, self.marked) = (None, VecDeque::new());
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -61,7 +121,9 @@ impl Evictor for IdlePages {
             (count, flags) = (count + 1, flags + flags_in(&left[count]));
         }
         self.idle.mark(&left[..count])?;
-        self.marked.extend(left.drain(..count));
+        for block in left.drain(..count) {
+            self.marked.push_back(Marked::new(block)?);
+        }
         Ok(self.to_mark.insert(left).is_empty())
     }
 
@@ -69,17 +131,16 @@ impl Evictor for IdlePages {
         let (mut bytes, mut flags) = (Bytes::ZERO, 0);
         while bytes < step.bytes
             && flags < MOST_FLAGS
-            && let Some(mut block) = self.marked.pop()
+            && self.marked.back().is_some_and(|it| it.ready_at <= Instant::now())
+            && let Some(mut marked) = self.marked.pop_back()
         {
-            // If it has been split since it was marked, each of its pages has a flag of its own.
-            if block.is_huge {
-                let mut is_huge = false;
-                Pagemap::open(&block.process)?
-                    .scan(&block.addresses, |_, it| is_huge = it == PageState::Huge)?;
-                block.is_huge = is_huge;
-            }
-            flags += flags_in(&block);
-            let idle: Vec<Addresses> = self.idle.harvest(std::slice::from_ref(&block))?;
+            let idle = self.idle_in(&mut marked)?;
+            flags += flags_in(&marked.block);
+            let Some(idle) = idle else {
+                self.marked.push_front(marked);
+                continue;
+            };
+            let block = marked.block;
             self.swap_cache.page_out(&block, &idle)?;
             let out: Bytes = idle.iter().map(span).sum();
             if let Some(mapping) = block.private_file.as_ref().filter(|_| out >= block.resident) {
@@ -89,10 +150,10 @@ impl Evictor for IdlePages {
             bytes += out;
         }
         self.swap_cache.drop_written()?;
-        Ok(if flags == 0 {
-            Eviction::Exhausted
-        } else {
-            Eviction::PagedOut { bytes, hot: Bytes::ZERO }
+        Ok(match () {
+            _ if flags > 0 => Eviction::PagedOut { bytes, hot: Bytes::ZERO },
+            _ if self.marked.is_empty() => Eviction::Exhausted,
+            _ => Eviction::Asked,
         })
     }
 }

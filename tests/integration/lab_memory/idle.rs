@@ -191,6 +191,9 @@ fn all_but_holes() -> OwnedFd {
 #[ignore = "runs in the lab"]
 fn cold_pages_are_freed_and_hot_ones_stay_even_under_compaction() {
     lab::inside!();
+    // Readahead would count the cold neighbours of a page that came back as hot pages too.
+    let _usual = Afterwards("echo 3 >/proc/sys/vm/page-cluster".into());
+    shell("echo 0 >/proc/sys/vm/page-cluster");
     for (pages, compacts) in [("4k", false), ("memfd", false), ("4k", true)] {
         let filler = compacts.then(all_but_holes);
         let mut vm = Vm::start(&format!("--memory 96M --hot 12M --pages {pages}"));
@@ -217,6 +220,7 @@ fn cold_pages_are_freed_and_hot_ones_stay_even_under_compaction() {
             came_back < hot.len() as u64 / 200
                 && number(&row, "freed_bytes").abs_diff(fall) < fall / 50
         );
+        assert!(number(&row, "cold_bytes").abs_diff(vm.cold_bytes()) < 2 * MIB, "{row}");
         assert!(!compacts || moved > 24576 / 4, "too little moved to show anything");
         // Beside the sample's: a mark and a read for each page, in few calls.
         assert!(visited <= 6 * 16384 + 2 * 24576 && calls < visited / 8, "{visited} in {calls}");

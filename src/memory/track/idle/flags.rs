@@ -44,6 +44,17 @@ impl Flags {
     /// A merged page counts as used, so that it is never taken. One that is not in memory is gone.
     pub fn read(&mut self, pages: &[u64]) -> io::Result<Vec<Seen>> {
         let entries = self.entries(pages)?;
+        let mut seen = self.look_up(&entries)?;
+        // The frame that compaction has just moved a page from says nothing of that page.
+        let now = self.entries(pages)?;
+        let has_moved = |at: &usize| self.frame(now[*at]) != self.frame(entries[*at]);
+        let moved: Vec<usize> = (0..pages.len()).filter(has_moved).collect();
+        let again = self.look_up(&Vec::from_iter(moved.iter().map(|at| now[*at])))?;
+        moved.into_iter().zip(again).for_each(|(at, found)| seen[at] = found);
+        Ok(seen)
+    }
+
+    fn look_up(&mut self, entries: &[Entry]) -> io::Result<Vec<Seen>> {
         let frames: Vec<u64> = entries.iter().filter_map(|it| self.frame(*it)).collect();
         let mut idle = self.bitmap.are_idle(&frames)?.into_iter();
         let seen = |entry: &Entry| match self.frame(*entry).and_then(|_| idle.next()) {
