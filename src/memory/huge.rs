@@ -120,7 +120,9 @@ impl HugePages {
         for Block { process, addresses, .. } in left.drain(left.len().saturating_sub(SPLIT_BATCH)..)
         {
             let first_page = addresses.start..addresses.start + page_size().0;
-            advise(&process, &[first_page], Advice::Cold)?;
+            // Each part inherits the huge page's accessed bit, for which khugepaged would collapse
+            // them again. The second range clears those.
+            advise(&process, &[first_page, addresses.clone()], Advice::Cold)?;
             self.record.insert((process.pid(), addresses.start), (process, Intent::FreeColdPart));
         }
         self.to_split = Some(left).filter(|left| !left.is_empty());

@@ -39,6 +39,7 @@ fn linux_6_1_is_blind_to_guests_so_they_are_sampled() {
     let own = [
         "huge_pages::a_dry_run_leaves_them_in_memory_and_whole",
         "huge_pages::khugepaged_does_not_make_them_look_hot",
+        "huge_pages::khugepaged_does_not_undo_a_split",
         "obstacles::a_frozen_vm_is_left_alone",
         "reclaim::swap_ins_that_kvm_does_for_a_vm_in_a_shared_cgroup_are_counted",
         "obstacles::missing_full_or_forbidden_swap_is_named",

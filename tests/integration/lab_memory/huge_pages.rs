@@ -43,3 +43,22 @@ fn khugepaged_does_not_make_them_look_hot() {
     assert_hot_share(&row, 0.25);
     assert!(number(&row, "hot_bytes").abs_diff(8 * MIB) <= number(&row, "margin_bytes") + MIB / 2);
 }
+
+#[test]
+#[ignore = "runs in the lab"]
+fn khugepaged_does_not_undo_a_split() {
+    lab::inside!();
+    let _usual = Afterwards(format!("echo 10000 >{KHUGEPAGED}/scan_sleep_millisecs"));
+    let pause = |ms: &str| fs::write(format!("{KHUGEPAGED}/scan_sleep_millisecs"), ms).unwrap();
+    pause("600000");
+    let vm = Vm::start("--memory 32M --hot 25% --pages thp --layout scattered --no-kvm");
+    let (pid, scans) = (vm.guest.pid(), || read(format!("{KHUGEPAGED}/full_scans")).parse::<u64>());
+    let target = format!("pid:{pid}");
+    let flags = "reclaim --split-huge --older-than 10m --tracker sample".split(' ');
+    let mut reclaim = Background::start(flags.chain([target.as_str()]));
+    reclaim.wait_until("the sample paged out", |_| rollup(pid, "Swap") > MIB / 2);
+    let before = scans().unwrap();
+    pause("10");
+    reclaim.wait_until("khugepaged has gone round", |_| scans().unwrap() > before + 1);
+    assert_eq!(rollup(pid, "AnonHugePages"), 0);
+}
