@@ -1,6 +1,5 @@
 //! A guest sleeps in swap and wakes under the real daemon. Its twin does so under the kernel alone.
 
-use std::fs;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -11,9 +10,8 @@ use serde::Serialize;
 use super::{DemoGuest, WINDOW, find};
 use crate::linux::child::{OwnedChild, this_program};
 use crate::linux::journal::Journal;
-use crate::linux::scratch::unique_name;
+use crate::linux::scratch::ScratchDir;
 use crate::linux::signals::Stop;
-use crate::linux::undo::Change;
 use crate::memory::one_shot::OneShot;
 use crate::units::{Bytes, show_duration};
 
@@ -40,12 +38,14 @@ pub fn sleep_and_wake(
     stop: &Stop,
 ) -> Result<Wake> {
     // A directory of its own, so that it never meets a daemon that the host already runs.
-    let dir = std::path::absolute(state_dir)?.join(unique_name("demo"));
-    let _removes_dir = journal.record(Change::Directory { path: dir.clone() })?;
-    fs::create_dir(&dir)?;
+    let dir = ScratchDir::create(journal, state_dir, "demo")?;
     let mut command = this_program();
     command.args(["run", &format!("pid:{}", guest.guest.pid()), "--cold-after"]);
-    command.arg(show_duration(WINDOW)).arg("--state-dir").arg(&dir).env_remove("NOTIFY_SOCKET");
+    command
+        .arg(show_duration(WINDOW))
+        .arg("--state-dir")
+        .arg(dir.path())
+        .env_remove("NOTIFY_SOCKET");
     let mut daemon = OwnedChild::spawn(
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()),
     )?;

@@ -1,7 +1,8 @@
-//! Journalled cgroups and swap for guests of our own. All of it goes on drop, or by `undo`.
+//! Journalled cgroups, directories and swap for guests of our own. All go on drop, or by `undo`.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -106,6 +107,25 @@ impl ScratchCgroup {
 fn passes_memory_down(cgroup: &Cgroup) -> bool {
     let enabled = || cgroup.read("cgroup.subtree_control").unwrap_or_default();
     cgroup.version() == Version::V1 || enabled().split(' ').any(|name| name == "memory")
+}
+
+/// A private directory. Dropping it removes all that it holds.
+pub struct ScratchDir {
+    path: PathBuf,
+    _entry: Entry,
+}
+
+impl ScratchDir {
+    pub fn create(journal: &Journal, parent: &Path, purpose: &str) -> Result<Self> {
+        let path = std::path::absolute(parent)?.join(unique_name(purpose));
+        let entry = journal.record(Change::Directory { path: path.clone() })?;
+        DirBuilder::new().mode(0o700).create(&path)?;
+        Ok(Self { path, _entry: entry })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
 }
 
 /// A swap file. Drop it after the guests that used it, or their pages are read back first.

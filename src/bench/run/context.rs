@@ -1,8 +1,6 @@
 //! What surrounds the guests of one run: their cgroups, the arm's controller, and the measuring.
 
 use std::fmt;
-use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -16,12 +14,10 @@ use super::stat_flush::StatFlusher;
 use crate::bench::experiment::trial::Trial;
 use crate::bench::figures;
 use crate::bench::record::Run;
-use crate::linux::journal::Entry;
 use crate::linux::memcg::Memcg;
 use crate::linux::meminfo::MemInfo;
 use crate::linux::root::Root;
-use crate::linux::scratch::{ScratchCgroup, unique_name};
-use crate::linux::undo::Change;
+use crate::linux::scratch::{ScratchCgroup, ScratchDir};
 use crate::units::{Bytes, show_duration};
 
 #[derive(Clone, Copy)]
@@ -77,7 +73,7 @@ pub struct RunContext<'a> {
     controller: Option<Running>,
     host: Host,
     twins_host: Option<Host>,
-    removes_dirs: Vec<Entry>,
+    dirs: Vec<ScratchDir>,
 }
 
 impl<'a> RunContext<'a> {
@@ -97,7 +93,7 @@ impl<'a> RunContext<'a> {
             controller,
             host,
             twins_host,
-            removes_dirs: Vec::new(),
+            dirs: Vec::new(),
         })
     }
 
@@ -120,10 +116,9 @@ impl<'a> RunContext<'a> {
 
     /// A private directory that lasts as long as the run.
     pub fn scratch_dir(&mut self) -> Result<PathBuf> {
-        let path = std::path::absolute(self.session.state_dir)?.join(unique_name("run"));
-        self.removes_dirs
-            .push(self.session.journal.record(Change::Directory { path: path.clone() })?);
-        DirBuilder::new().mode(0o700).create(&path)?;
+        let dir = ScratchDir::create(&self.session.journal, self.session.state_dir, "run")?;
+        let path = dir.path().into();
+        self.dirs.push(dir);
         Ok(path)
     }
 

@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -15,11 +14,9 @@ use super::{Session, senpai};
 use crate::bench::experiment::trial::Controller;
 use crate::linux::child::{OwnedChild, this_program};
 use crate::linux::cpu_time;
-use crate::linux::journal::Entry;
 use crate::linux::memcg::Memcg;
 use crate::linux::process::{self, Stat};
-use crate::linux::scratch::unique_name;
-use crate::linux::undo::Change;
+use crate::linux::scratch::ScratchDir;
 
 const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 const LOG: &str = "log";
@@ -33,8 +30,7 @@ pub enum Running {
 pub struct Daemon {
     child: OwnedChild,
     /// Its own state directory, so that it never meets a daemon that the host already runs.
-    dir: PathBuf,
-    _removes_dir: Entry,
+    dir: ScratchDir,
 }
 
 impl Running {
@@ -93,13 +89,12 @@ impl Daemon {
         guests: &Memcg,
         session: &Session,
     ) -> Result<Self> {
-        let dir = std::path::absolute(session.state_dir)?.join(unique_name("arm"));
-        let removes_dir = session.journal.record(Change::Directory { path: dir.clone() })?;
-        fs::create_dir(&dir)?;
+        let scratch = ScratchDir::create(&session.journal, session.state_dir, "arm")?;
+        let dir = scratch.path();
         let mut target = OsString::from("cgroup:");
         target.push(guests.cgroup().dir());
         let mut command = this_program();
-        command.arg("run").arg(target).arg("--state-dir").arg(&dir).args(arguments);
+        command.arg("run").arg(target).arg("--state-dir").arg(dir).args(arguments);
         if let Some(text) = config {
             fs::write(dir.join(CONFIG), text)?;
             command.arg("--config").arg(dir.join(CONFIG));
@@ -107,11 +102,11 @@ impl Daemon {
         command.args(tracing::enabled!(tracing::Level::DEBUG).then_some("--verbose"));
         command.current_dir(&session.plan.dir).env_remove("NOTIFY_SOCKET");
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(dir.join(LOG))?);
-        Ok(Self { child: OwnedChild::spawn(&mut command)?, dir, _removes_dir: removes_dir })
+        Ok(Self { child: OwnedChild::spawn(&mut command)?, dir: scratch })
     }
 
     fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.dir.join(LOG)).unwrap_or_default()).into()
+        String::from_utf8_lossy(&fs::read(self.dir.path().join(LOG)).unwrap_or_default()).into()
     }
 
     fn ended(&self, status: ExitStatus) -> anyhow::Error {
