@@ -77,6 +77,18 @@ fn a_simulated_week_keeps_its_peaks_and_counts_vms_by_the_worst_time() {
     assert!(!report.notes.concat().contains("peak rose"));
 }
 
+#[test]
+fn more_swap_is_urged_only_if_the_present_vms_lack_it() {
+    let record = week_of(8);
+    let advice = |gib| {
+        let host = Host { swap_bytes: Bytes::gib(gib), ..host() };
+        wording::summary(&Report::new(&record, &host, record.plan.length)).pop().unwrap()
+    };
+    assert!(advice(20).ends_with("so add swap first."), "{}", advice(20));
+    assert!(advice(30).ends_with("enough until you add VMs."), "{}", advice(30));
+    assert!(advice(100).ends_with("The host has 100 GiB."), "{}", advice(100));
+}
+
 /// It runs again in a process of its own, where no other test's memory counts.
 #[test]
 fn a_simulated_week_of_640_vms_and_its_reports_take_under_48_mib() {

@@ -70,14 +70,17 @@ pub fn summary(report: &Report) -> Vec<String> {
         Bytes::ZERO => "none".into(),
         size => size.to_string(),
     };
-    let when_full = match whole {
+    let (needed, when_full) = (total.gain.swap_needed_bytes, report.swap_needed_when_full_bytes);
+    let with_more = match whole {
         0 => String::new(),
-        _ => format!(", or {} with {whole} more", report.swap_needed_when_full_bytes),
+        _ => format!(", and {when_full} once {whole} more have come"),
     };
-    let needed = total.gain.swap_needed_bytes;
-    let lacks = report.swap_needed_when_full_bytes > host.swap_bytes;
-    let advice = if lacks { ", so add swap first" } else { "" };
-    lines.push(format!("It needs {needed} of swap{when_full}. The host has {present}{advice}."));
+    let advice = match () {
+        _ if needed > host.swap_bytes => ", so add swap first",
+        _ if when_full > host.swap_bytes => ", which is enough until you add VMs",
+        _ => "",
+    };
+    lines.push(format!("They need {needed} of swap{with_more}. The host has {present}{advice}."));
     lines.extend(total.would_drop_bytes.map(|bytes| {
         format!("Balloons would drop {bytes} of what is cold, which then takes no swap.")
     }));

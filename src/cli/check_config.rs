@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::output;
@@ -26,6 +26,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    ensure!(
+        args.config.as_os_str() != DEFAULT_CONFIG || args.config.try_exists().unwrap_or(true),
+        "there is no {DEFAULT_CONFIG}\nIf the daemon reads another file, name it: `overbook check-config FILE`."
+    );
     let settings = Settings::new(&Config::default(), Config::read(&args.config)?);
     settings.check_against_host()?;
     if args.quiet {

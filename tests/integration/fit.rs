@@ -197,3 +197,15 @@ fn alone_a_limit_still_bounds_the_room_while_its_vms_are_paused() {
     });
     assert!(is_bounded(&daemon), "{}", daemon.status());
 }
+
+#[test]
+fn a_pause_does_not_bring_a_blocked_vm_into_the_average() {
+    require_kvm!();
+    require!(can_swap_guests(), NEEDS);
+    let vm = TestVm::start("--memory 16M --duty 0% --mlock");
+    let mut daemon = Background::daemon("", &[&vm.target()]);
+    daemon.wait_for_reason(&vm.target(), "RAM is locked");
+    daemon.ask(&["pause", "--all"]).succeeds();
+    daemon.wait_for_row(&vm.target(), "the pause", |row| row["state"] == "paused");
+    assert!(daemon.status()["host"]["more_vms_fit"].is_null(), "{}", daemon.status());
+}

@@ -135,19 +135,20 @@ fn dry_run(plan: &Plan, json: bool) -> Result<()> {
             &json!({ "rounds": rounds, "parameters": parameters, "experiment": experiment }),
         );
     }
-    let Plan { name, scale, rounds, parameters, notes, .. } = plan;
+    let Plan { name, title, scale, rounds, parameters, notes, .. } = plan;
     let parameters = parameters.iter().map(|(name, value)| format!("{name} = {value}"));
-    let mut blocks = vec![
+    let mut blocks = vec![Block::Heading(title.clone())];
+    blocks.extend(notes.iter().cloned().map(Block::Paragraph));
+    blocks.extend(plan.fleet_time().map(show_duration).map(|time| {
+        Block::Paragraph(format!("If every guest fits, all the runs take at least {time}."))
+    }));
+    blocks.extend([
         Block::Paragraph(format!(
             "{name} at scale {scale}, {}. Its parameters, which a case or an arm may change:",
             counted(*rounds as usize, "round")
         )),
         Block::Verbatim(parameters.collect::<Vec<_>>().join("\n")),
-    ];
+    ]);
     blocks.extend(procedure(&Results { experiment, hosts: vec![], runs: vec![] }));
-    blocks.extend(plan.fleet_time().map(show_duration).map(|time| {
-        Block::Paragraph(format!("If every guest fits, all the runs take at least {time}."))
-    }));
-    blocks.extend(notes.iter().cloned().map(Block::Paragraph));
     output::line(text::blocks(&blocks))
 }

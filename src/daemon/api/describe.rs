@@ -45,13 +45,14 @@ impl Describer<'_> {
         let (memory, managed) = (swap.memory, Vec::from_iter(targets));
         // Compressed swap is itself in memory. Only the host's ratio is known, not each target's.
         let mut targets: Vec<_> = managed.iter().map(|it| self.target(it, swap.cost())).collect();
-        targets.sort_by(|a, b| a.target.cmp(&b.target));
 
         let keep_free = self.limits.keep_free.of(memory.total);
         // Until a tracker has looked, RAM on hugetlbfs or in a file does not show in its size.
-        let is_sized = |vm: &&TargetStatus| vm.measured || vm.state != State::Blocked;
-        let vms = targets.iter().filter(|status| status.target.starts_with("vm:")).filter(is_sized);
-        let vms = vms.map(|vm| {
+        let is_sized_vm = |(status, it): &(&TargetStatus, &&ManagedTarget)| {
+            let is_blocked = status.state == State::Blocked || it.lifecycle.was_blocked();
+            it.target.vm().is_some() && (status.measured || !is_blocked)
+        };
+        let vms = targets.iter().zip(&managed).filter(is_sized_vm).map(|(vm, _)| {
             let (resident, swapped) = (vm.memory.resident_bytes, vm.memory.swapped_bytes);
             (resident + (swapped - vm.saved_bytes), swapped)
         });
@@ -81,6 +82,7 @@ impl Describer<'_> {
             more_vms_fit: more_that_fit(vms.collect(), room, swap_room),
             safe_overcommit_ratio: None,
         };
+        targets.sort_by(|a, b| a.target.cmp(&b.target));
         (HostStatus { projected: dry_run::host_gain(&managed, &host), ..host }, targets)
     }
 

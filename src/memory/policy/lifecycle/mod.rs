@@ -237,6 +237,11 @@ impl Lifecycle {
         self.running.map(|running| now.saturating_sub(running.since))
     }
 
+    /// Whether an obstacle has stood in its way since it was last looked at. A pause hides that.
+    pub fn was_blocked(&self) -> bool {
+        !self.retry_after.is_zero()
+    }
+
     pub fn has_hung(&self, now: Duration) -> bool {
         self.unanswered_for(now) >= Some(COMMAND_TIMEOUT)
     }
