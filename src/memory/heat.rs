@@ -43,18 +43,28 @@ impl Picks {
         (!near.is_empty()).then(|| sum / near.len() as f64)
     }
 
-    /// The long runs of picks that were unused halfway through `watched`, and still are. A run
-    /// that is being eaten into, as by a slow sweep, does not count.
+    /// The long runs of picks that were unused halfway through `watched`, and still are. Those on
+    /// either side of a slow sweep do not count: it eats into one, and may start again in the other.
     pub fn quiet_stretches(&self, watched: Duration) -> impl Iterator<Item = &[Pick]> {
         /// If a tenth of memory is hot and scattered, 0.1% of runs are this long by chance.
         const SHORTEST: usize = 64;
         /// The hot part next to it may reach a little further than its picks show.
         const EDGE: usize = 4;
         let unused = move |pick: &Pick| pick.used_at.is_none_or(|at| at > watched / 2);
+        let is_sweep = move |outwards: &mut dyn Iterator<Item = &Pick>| {
+            outwards.take_while(|it| it.used_at.is_some()).filter(|it| unused(it)).count() > EDGE
+        };
         let runs = self.0.chunk_by(move |a, b| a.pid == b.pid && unused(a) && unused(b));
-        let inner =
-            runs.filter(|run| run.len() >= SHORTEST).map(|run| &run[EDGE..run.len() - EDGE]);
-        inner.filter(|run| run.iter().all(|pick| pick.used_at.is_none()))
+        let mut end = 0;
+        runs.filter_map(move |run| {
+            end += run.len();
+            let (below, above) = (&self.0[..end - run.len()], &self.0[end..]);
+            let inner = (run.len() >= SHORTEST).then(|| &run[EDGE..run.len() - EDGE])?;
+            let is_quiet = inner.iter().all(|pick| pick.used_at.is_none())
+                && !is_sweep(&mut below.iter().rev())
+                && !is_sweep(&mut above.iter());
+            is_quiet.then_some(inner)
+        })
     }
 }
 
@@ -138,5 +148,13 @@ mod tests {
         assert_eq!(quiet(|pick| (pick < 500).then_some(1 + pick % 20)), [(488, 508)]);
         assert_eq!(quiet(|pick| (pick < 500).then_some(pick / 20)), []);
         assert_eq!(quiet(|pick| (pick % 10 == 0).then_some(1)), []);
+    }
+
+    #[test]
+    fn what_a_sweep_passed_just_before_the_window_is_not_quiet() {
+        let upwards = |pick: u64| Some(pick.checked_sub(100)? / 20);
+        assert_eq!(quiet(upwards), []);
+        assert_eq!(quiet(|pick| upwards(999 - pick)), []);
+        assert_eq!(quiet(|pick| upwards(pick).filter(|at| *at <= 4)), [(4, 92), (204, 792)]);
     }
 }

@@ -66,6 +66,8 @@ fn memory_that_is_seldom_used_is_watched_for_longer_and_stays() {
         vm.guest.ask(&format!("touch {from}% {}%", from + 1));
         std::thread::sleep(Duration::from_millis(80));
     };
+    // A few pages of a new guest have no accessed bit yet, and priming takes those.
+    vm.guest.ask("touch 0% 50%");
     // The kernel would count what is read ahead as refaults.
     let mut daemon = Background::start(["run", "--cold-after", "1s", "--no-wake", &target]);
     daemon.wait_until("its cold memory gone", |_| {
