@@ -108,12 +108,17 @@ fn without_neighbours(block: &[Piece]) -> &[Piece] {
     let files = block.iter().filter_map(|piece| piece.whole_file.as_ref());
     let files: HashSet<&Addresses> = files.filter(|file| span(file) >= HUGE_PAGE).collect();
     let largest = block.iter().map(Piece::size).max().unwrap_or_default();
+    // RAM begins and ends on a huge page, so where a large piece does, it is likely to be complete.
+    let is_end_of_ram = |edge: u64| {
+        let mut large = block.iter().filter(|it| it.size() >= ALWAYS_RAM).map(|it| &it.mapping);
+        is_aligned(edge) && large.any(|it| [it.addresses.start, it.addresses.end].contains(&edge))
+    };
     let belongs = |piece: &Piece, outer_edge: u64| {
         let Range { start, end } = piece.mapping.addresses;
+        let fills_up = is_aligned(outer_edge) && !is_end_of_ram(start) && !is_end_of_ram(end);
         let in_a_file = files.iter().any(|file| file.start <= start && end <= file.end);
         let is_the_bulk = files.is_empty() && piece.size() == largest;
-        piece.size() >= ALWAYS_RAM
-            || !piece.is_stack && (in_a_file || is_the_bulk || is_aligned(outer_edge))
+        piece.size() >= ALWAYS_RAM || !piece.is_stack && (in_a_file || is_the_bulk || fills_up)
     };
     let first = block.iter().position(|piece| belongs(piece, piece.mapping.addresses.start));
     let last = block.iter().rposition(|piece| belongs(piece, piece.mapping.addresses.end));
@@ -177,6 +182,14 @@ mod tests {
     fn a_stack_that_happens_to_be_aligned_is_no_ram() {
         let mappings = [("closed", 4), ("anon", 2 * M), ("closed", 2 * M), ("anon", 6 * M)];
         assert_eq!(found(64 * M - 4, &mappings), (vec![6 * M], 2 * M));
+    }
+
+    #[test]
+    fn a_stack_right_below_ram_is_left_out_even_if_its_guard_has_merged() {
+        let mappings = [("closed", 8 * M), ("anon", 8 * M), ("anon", 512 * M)];
+        assert_eq!(found(64 * M, &mappings), (vec![512 * M], 8 * M));
+        let cut = [("anon", 8 * M - 4), ("anon", 504 * M + 4)];
+        assert_eq!(found(64 * M, &cut), (cut.map(|(_, size)| size).into(), 0));
     }
 
     #[test]
