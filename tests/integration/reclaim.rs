@@ -35,7 +35,11 @@ fn scattered_base_pages_give_up_their_cold_part_and_warm_brings_it_back() {
     vm.cgroup.write(vm.cgroup.limit_file(), 512 * MIB);
     let row = vm.row("warm --keep-free 128M");
     assert!(row["stopped_by"].as_str().unwrap().starts_with("cgroup "), "{row}");
-    assert!((352 * MIB..=392 * MIB).contains(&vm.cgroup.charge()), "{}", vm.cgroup.charge());
+    // The swap cache counts as free, and another test's readahead can add to it.
+    let on_lru = vm.cgroup.stat("active_anon") + vm.cgroup.stat("inactive_anon");
+    let swap_cache = on_lru.saturating_sub(rollup(vm.guest.pid(), "Anonymous"));
+    let used = vm.cgroup.charge() - swap_cache;
+    assert!((352 * MIB..=392 * MIB).contains(&used), "{used}, and {swap_cache} in the swap cache");
 
     vm.run("warm --keep-free 128M --strict").exits(1, &["is still in swap"]);
 
