@@ -2,6 +2,7 @@
 
 mod api;
 mod capacity;
+mod child;
 mod clock;
 pub mod config;
 mod detached;
@@ -32,6 +33,7 @@ use self::api::metrics::Metrics;
 pub use self::api::remote::{NoDaemon, Remote};
 use self::api::socket::StatusSocket;
 pub use self::api::status;
+pub use self::child::ChildDaemon;
 use self::config::{Config, Settings};
 pub use self::detached::Detached;
 use self::engine::{Engine, Return};

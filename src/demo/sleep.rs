@@ -1,14 +1,13 @@
 //! A guest sleeps in swap and wakes under the real daemon. Its twin does so under the kernel alone.
 
 use std::path::Path;
-use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::{DemoGuest, WINDOW, find};
-use crate::linux::child::{OwnedChild, this_program};
+use crate::daemon::ChildDaemon;
 use crate::linux::journal::Journal;
 use crate::linux::scratch::ScratchDir;
 use crate::linux::signals::Stop;
@@ -37,18 +36,12 @@ pub fn sleep_and_wake(
     state_dir: &Path,
     stop: &Stop,
 ) -> Result<Wake> {
-    // A directory of its own, so that it never meets a daemon that the host already runs.
     let dir = ScratchDir::create(journal, state_dir, "demo")?;
-    let mut command = this_program();
-    command.args(["run", &format!("pid:{}", guest.guest.pid()), "--cold-after"]);
-    command
-        .arg(show_duration(WINDOW))
-        .arg("--state-dir")
-        .arg(dir.path())
-        .env_remove("NOTIFY_SOCKET");
-    let mut daemon = OwnedChild::spawn(
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()),
-    )?;
+    let mut daemon = ChildDaemon::start(dir, |command, _| {
+        let target = format!("pid:{}", guest.guest.pid());
+        command.args([&target, "--cold-after", &show_duration(WINDOW)]);
+        Ok(())
+    })?;
 
     let began = Instant::now();
     for target in &find([&*twin])? {
@@ -58,7 +51,8 @@ pub fn sleep_and_wake(
         stop.sleep(READ_EVERY)?;
     }
     stop.check()?;
-    ensure!(daemon.try_wait()?.is_none(), "`overbook run` ended early\nSee `overbook doctor`.");
+    let is_running = daemon.process.try_wait()?.is_none();
+    ensure!(is_running, "`overbook run` ended early\nSee `overbook doctor`.");
     let (asleep_bytes, first_pass_seconds) = (guest.charge()?, first_pass(guest, stop)?);
     // Its reads would hold up the twin's.
     drop(daemon);

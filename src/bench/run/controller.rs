@@ -1,9 +1,9 @@
 //! What an arm runs beside its guests: the real daemon, as a child process, or Senpai's rule.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitStatus, Stdio};
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -12,25 +12,18 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::output::last_lines;
 use super::{Session, senpai};
 use crate::bench::experiment::trial::Controller;
-use crate::linux::child::{OwnedChild, this_program};
+use crate::daemon::ChildDaemon;
 use crate::linux::cpu_time;
 use crate::linux::memcg::Memcg;
 use crate::linux::process::{self, Stat};
 use crate::linux::scratch::ScratchDir;
 
 const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
-const LOG: &str = "log";
 pub const CONFIG: &str = "config.toml";
 
 pub enum Running {
-    Overbook(Daemon),
+    Overbook(ChildDaemon),
     Senpai(senpai::Running),
-}
-
-pub struct Daemon {
-    child: OwnedChild,
-    /// Its own state directory, so that it never meets a daemon that the host already runs.
-    dir: ScratchDir,
 }
 
 impl Running {
@@ -43,7 +36,7 @@ impl Running {
             Controller::None => None,
             Controller::Senpai(rule) => Some(Self::Senpai(senpai::Running::start(*rule, guests)?)),
             Controller::Overbook { arguments, config } => {
-                let daemon = Daemon::start(arguments, config.as_deref(), guests, session);
+                let daemon = start_daemon(arguments, config.as_deref(), guests, session);
                 Some(Self::Overbook(daemon.context("cannot start `overbook run`")?))
             }
         })
@@ -53,7 +46,7 @@ impl Running {
     pub fn check(&mut self) -> Result<()> {
         match self {
             Self::Overbook(daemon) => {
-                daemon.child.try_wait()?.map_or(Ok(()), |status| Err(daemon.ended(status)))
+                daemon.process.try_wait()?.map_or(Ok(()), |status| Err(ended(daemon, status)))
             }
             Self::Senpai(senpai) => senpai.check(),
         }
@@ -63,12 +56,12 @@ impl Running {
     pub fn hold(&self, held: bool) -> Result<()> {
         let Self::Overbook(daemon) = self else { return Ok(()) };
         let signal = if held { Signal::STOP } else { Signal::CONT };
-        Ok(kill_process(Pid::from_child(&daemon.child), signal)?)
+        Ok(kill_process(Pid::from_child(&daemon.process), signal)?)
     }
 
     pub fn cpu_time(&self) -> Option<Duration> {
         let Self::Overbook(daemon) = self else { return None };
-        let ticks = Stat::of(process::Pid(daemon.child.id() as i32)).ok()?.cpu_ticks;
+        let ticks = Stat::of(process::Pid(daemon.process.id() as i32)).ok()?.cpu_ticks;
         Some(cpu_time::from_ticks(ticks))
     }
 
@@ -76,59 +69,47 @@ impl Running {
         self.check()?;
         self.hold(false)?;
         match self {
-            Self::Overbook(daemon) => daemon.stop(),
+            Self::Overbook(daemon) => stop_daemon(daemon),
             Self::Senpai(_) => Ok(()),
         }
     }
 }
 
-impl Daemon {
-    fn start(
-        arguments: &[String],
-        config: Option<&str>,
-        guests: &Memcg,
-        session: &Session,
-    ) -> Result<Self> {
-        let scratch = ScratchDir::create(&session.journal, session.state_dir, "arm")?;
-        let dir = scratch.path();
+fn start_daemon(
+    arguments: &[String],
+    config: Option<&str>,
+    guests: &Memcg,
+    session: &Session,
+) -> Result<ChildDaemon> {
+    let dir = ScratchDir::create(&session.journal, session.state_dir, "arm")?;
+    ChildDaemon::start(dir, |command, dir| {
         let mut target = OsString::from("cgroup:");
         target.push(guests.cgroup().dir());
-        let mut command = this_program();
-        command.arg("run").arg(target).arg("--state-dir").arg(dir).args(arguments);
+        command.arg(target).args(arguments).current_dir(&session.plan.dir);
         if let Some(text) = config {
             fs::write(dir.join(CONFIG), text)?;
             command.arg("--config").arg(dir.join(CONFIG));
         }
         command.args(tracing::enabled!(tracing::Level::DEBUG).then_some("--verbose"));
-        command.current_dir(&session.plan.dir).env_remove("NOTIFY_SOCKET");
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(dir.join(LOG))?);
-        Ok(Self { child: OwnedChild::spawn(&mut command)?, dir: scratch })
-    }
+        Ok(())
+    })
+}
 
-    fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.dir.path().join(LOG)).unwrap_or_default()).into()
-    }
-
-    fn ended(&self, status: ExitStatus) -> anyhow::Error {
-        anyhow!("`overbook run` ended ({status}){}", last_lines(&self.log()))
-    }
-
-    fn stop(mut self) -> Result<()> {
-        kill_process(Pid::from_child(&self.child), Signal::TERM)?;
-        let asked = Instant::now();
-        while asked.elapsed() < EXIT_TIMEOUT {
-            if let Some(status) = self.child.try_wait()? {
-                tracing::debug!("`overbook run` said:\n{}", self.log());
-                // After a very short run it may not yet have had its handler in place.
-                let by_our_signal = status.signal() == Some(Signal::TERM.as_raw());
-                return if status.success() || by_our_signal {
-                    Ok(())
-                } else {
-                    Err(self.ended(status))
-                };
-            }
-            std::thread::sleep(Duration::from_millis(10));
+fn stop_daemon(mut daemon: ChildDaemon) -> Result<()> {
+    kill_process(Pid::from_child(&daemon.process), Signal::TERM)?;
+    let asked = Instant::now();
+    while asked.elapsed() < EXIT_TIMEOUT {
+        if let Some(status) = daemon.process.try_wait()? {
+            tracing::debug!("`overbook run` said:\n{}", daemon.log());
+            // After a very short run it may not yet have had its handler in place.
+            let is_clean = status.success() || status.signal() == Some(Signal::TERM.as_raw());
+            return if is_clean { Ok(()) } else { Err(ended(&daemon, status)) };
         }
-        bail!("`overbook run` did not exit on SIGTERM{}", last_lines(&self.log()))
+        std::thread::sleep(Duration::from_millis(10));
     }
+    bail!("`overbook run` did not exit on SIGTERM{}", last_lines(&daemon.log()))
+}
+
+fn ended(daemon: &ChildDaemon, status: ExitStatus) -> anyhow::Error {
+    anyhow!("`overbook run` ended ({status}){}", last_lines(&daemon.log()))
 }
