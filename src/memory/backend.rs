@@ -98,7 +98,7 @@ impl Backend {
         let (tracker, evictor): (Box<dyn Tracker>, Box<dyn Evictor>) = match kind {
             TrackerKind::Mglru => {
                 let mglru = Mglru::new(target, own.clone().map_err(Into::into))?;
-                let evictor = ByGeneration(mglru.lists.clone());
+                let evictor = ByGeneration { lists: mglru.lists.clone(), swap_cache: swap_cache() };
                 (Box::new(mglru), Box::new(evictor))
             }
             TrackerKind::Idle => {

@@ -57,10 +57,7 @@ impl Occupancy {
             ours(zram.occupied + if self.zswap_is_charged { Bytes::ZERO } else { zswap.occupied });
         match before.charged.zip(self.charged) {
             Some(((before, cached_before), (after, cached))) => {
-                // The LRU leaves only the last few pages that it wrote.
-                let is_by_address = self.counters.charge.is_none();
-                let waiting = if is_by_address { cached - cached_before } else { Bytes::ZERO };
-                (before - after - discarded - copies, waiting)
+                (before - after - discarded - copies, cached - cached_before)
             }
             // Only what goes to a disk waits in the swap cache.
             None => {

@@ -59,6 +59,7 @@ fn linux_6_12_ages_guests_under_the_mmu_lock() {
         "obstacles::protected_memory_stays",
         "reclaim::a_guest_that_is_bound_to_a_node_is_warmed_there",
         "reclaim::a_shortage_does_not_wait_for_the_end_of_a_short_window",
+        "reclaim::what_a_slow_disk_was_still_writing_is_freed_too",
         "obstacles::swappiness_zero_is_overridden_or_named",
         "tracking::bands_of_different_age_show_apart",
         "tracking::huge_pages_are_measured_in_base_pages_and_stay_huge",

@@ -80,12 +80,21 @@ fn page_out(block: &Block, runs: &[Addresses]) -> Result<()> {
 }
 
 /// Names the MGLRU generations that are old enough, and the kernel takes from those.
-pub struct ByGeneration(pub Rc<RefCell<Lists>>);
+pub struct ByGeneration {
+    pub lists: Rc<RefCell<Lists>>,
+    pub swap_cache: SwapCache,
+}
 
 impl Evictor for ByGeneration {
     fn evict(&mut self, step: &Step) -> Result<Eviction> {
-        self.0.borrow_mut().evict(step.bytes, step.older_than, WRITE_TIMEOUT)?;
+        self.lists.borrow_mut().evict(step.bytes, step.older_than, WRITE_TIMEOUT)?;
         Ok(Eviction::Asked)
+    }
+
+    /// A page that has been written rejoins the oldest generation. If its own has run empty
+    /// meanwhile, that is one which may not be named.
+    fn finish(&mut self) -> Result<()> {
+        self.swap_cache.drop_all()
     }
 }
 

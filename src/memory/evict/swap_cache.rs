@@ -1,4 +1,4 @@
-//! Frees what eviction by address leaves in the swap cache, for a target with its own cgroup.
+//! Frees what eviction leaves in the swap cache, for a target with its own cgroup.
 //!
 //! Advice only reaches pages that are mapped. So an anonymous page that has been written is mapped
 //! again, which reads nothing, and paged out once more: it is clean, and is freed at once. That

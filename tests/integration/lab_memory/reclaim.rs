@@ -110,6 +110,25 @@ fn a_guest_that_is_bound_to_a_node_is_warmed_there() {
 
 #[test]
 #[ignore = "runs in the lab"]
+fn what_a_slow_disk_was_still_writing_is_freed_too() {
+    lab::inside!();
+    let _disk_gone = Afterwards("swapoff /dev/nullb0; rmmod null_blk".into());
+    // Each write takes 300 ms, so the cold generation runs empty before most of them have ended.
+    shell(
+        "modprobe null_blk gb=1 memory_backed=1 irqmode=2 completion_nsec=300000000 \
+             hw_queue_depth=1024
+         mkswap /dev/nullb0; swapon -p 1 /dev/nullb0",
+    );
+    let vm = Vm::start_behind(&["numactl", "--interleave=all"], TestCgroup::new(), "--memory 16M");
+    let (row, fall) = reclaim_the_cold(&vm);
+    assert_honest(&row, fall);
+    // The VMM's own cold pages are 1 MiB. Hot ones would come back from the swap cache uncounted.
+    let written: u64 = vm.cgroup.read("memory.swap.current").parse().unwrap();
+    assert!(written < vm.cold_bytes() + 2 * MIB, "{written}");
+}
+
+#[test]
+#[ignore = "runs in the lab"]
 fn what_zram_keeps_is_not_counted_as_freed() {
     lab::inside!();
     let _disk_again = Afterwards(format!("swapoff /dev/zram0; swapon {SWAP_DISK}"));
