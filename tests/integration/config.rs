@@ -49,6 +49,13 @@ fn a_bad_file_is_refused_with_its_line_and_the_fix() {
 }
 
 #[test]
+fn without_the_usual_file_check_config_says_how_to_name_another() {
+    let is_installed = std::path::Path::new("/etc/overbook/config.toml").exists();
+    require!(!is_installed, "this needs a host without /etc/overbook/config.toml");
+    overbook(["check-config"]).exits(1, &["there is no /etc/overbook/", "check-config FILE"]);
+}
+
+#[test]
 fn the_shipped_config_shows_the_real_defaults_and_examples_that_work() {
     let shipped = fs::read_to_string(in_repository("dist/config.toml")).unwrap();
     let uncommented = |text: &str| text.replace("\n# ", "\n## ").replace("\n#", "\n");
