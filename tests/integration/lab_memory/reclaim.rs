@@ -125,6 +125,9 @@ fn what_a_slow_disk_was_still_writing_is_freed_too() {
     // The VMM's own cold pages are 1 MiB. Hot ones would come back from the swap cache uncounted.
     let written: u64 = vm.cgroup.read("memory.swap.current").parse().unwrap();
     assert!(written < vm.cold_bytes() + 2 * MIB, "{written}");
+    // The fall in its charge may be page cache.
+    let waiting = vm.cgroup.stat("swapcached");
+    assert!(written - waiting > vm.cold_bytes() * 9 / 10, "{waiting} of {written} is still in RAM");
 }
 
 #[test]
