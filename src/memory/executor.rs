@@ -10,7 +10,7 @@ use super::ages::regions::Regions;
 use super::backend::Backend;
 use super::counters::{Counters, FaultCounter, ReturnCounter, STAT_DELAY};
 use super::evict::affinity::reclaim_affinity;
-use super::evict::{Eviction, OpenPulse, OverflowSet};
+use super::evict::{Eviction, Evictor, OpenPulse, OverflowSet};
 use super::heat::Picks;
 use super::huge::HugePages;
 use super::model::{
@@ -129,14 +129,7 @@ impl Executor {
             }
             Command::Look(look) => self.look(&look)?,
             Command::Prime(most) => {
-                let before = self.read_counters()?;
-                let done = self.attached()?.backend.evictor.prime(most)?;
-                let after = self.read_counters()?;
-                return Ok((
-                    progress(done),
-                    before.mapped - after.mapped,
-                    before.held - after.held,
-                ));
+                return self.measured(|evictor| evictor.prime(most).map(progress));
             }
             Command::Evict(step) => return self.evict(&step),
             Command::KeepOut { size, step, most } => return self.keep_out(size, step, most),
@@ -146,7 +139,7 @@ impl Executor {
                 self.close();
                 if has_evicted {
                     self.note_ages(Probed::No)?;
-                    self.attached()?.backend.evictor.finish()?;
+                    return self.measured(|evictor| evictor.finish().map(|()| Outcome::Finished));
                 }
                 Outcome::Finished
             }
@@ -168,6 +161,14 @@ impl Executor {
         };
         self.attached.is_some().then(|| self.read_counters()).transpose()?;
         Ok((outcome, Bytes::ZERO, Bytes::ZERO))
+    }
+
+    /// The LRU may take more than the evictor means to, so only the counters tell what has moved.
+    fn measured(&mut self, act: impl FnOnce(&mut dyn Evictor) -> Result<Outcome>) -> Result<Moved> {
+        let before = self.read_counters()?;
+        let outcome = act(self.attached()?.backend.evictor.as_mut())?;
+        let after = self.read_counters()?;
+        Ok((outcome, before.mapped - after.mapped, before.held - after.held))
     }
 
     pub fn picks(&self) -> &Picks {
@@ -344,7 +345,7 @@ impl Executor {
                 self.returns
                     .iter_mut()
                     .for_each(|it| it.counter.expect(still_out.pages().0, until));
-                (Outcome::Advanced, bytes, evicted)
+                (Outcome::Advanced, bytes.max(written), evicted)
             }
             Eviction::Pretended => (Outcome::Advanced, Bytes::ZERO, step.bytes),
             Eviction::Exhausted => (Outcome::Finished, written, evicted),

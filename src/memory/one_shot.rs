@@ -86,7 +86,9 @@ impl OneShot<'_> {
         {
             drops.total += bytes;
         }
-        let _ = executor.run(Command::Close);
+        if let Ok(Report { written, usage, .. }) = executor.run(Command::Close) {
+            lifecycle.note_overshoot(Command::Close, written, &usage);
+        }
         if lifecycle.overshoot() > Bytes::ZERO {
             let read = Command::Prefetch { bytes: lifecycle.overshoot(), is_guess: false };
             let _ = [Command::BeginPrefetch, read, Command::EndPrefetch]

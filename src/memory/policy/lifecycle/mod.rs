@@ -302,7 +302,7 @@ impl Lifecycle {
         (self.evicted, self.faults)
     }
 
-    /// What steps have taken beyond its cgroup's protection. The kernel goes on unmapping until it
+    /// What reclaim has taken beyond its cgroup's protection. The kernel goes on unmapping until it
     /// has freed what it was asked for, which on a slow disk is much later.
     pub fn overshoot(&self) -> Bytes {
         self.overshoot

@@ -47,10 +47,7 @@ impl Lifecycle {
         if matches!(command, Command::Evict(_)) {
             self.asleep.get_or_insert((now, self.evicted));
         }
-        if matches!(command, Command::Evict(_) | Command::Prime(_)) {
-            self.overshoot += written;
-        }
-        self.overshoot = self.overshoot.min(self.conditions.protected - usage.mapped);
+        self.note_overshoot(command, written, &usage);
         // What others have put in swap since the last reading hides what has come back.
         if command == Command::Poll
             && usage.swapped > self.usage.swapped
@@ -93,6 +90,13 @@ impl Lifecycle {
             self.next_step = self.next_step.max(paid);
         }
         self.take_outcome(now, running, outcome, written.max(evicted));
+    }
+
+    pub fn note_overshoot(&mut self, command: Command, written: Bytes, usage: &Usage) {
+        if matches!(command, Command::Evict(_) | Command::Prime(_) | Command::Close) {
+            self.overshoot += written;
+        }
+        self.overshoot = self.overshoot.min(self.conditions.protected - usage.mapped);
     }
 
     fn take_outcome(&mut self, now: Duration, running: Running, outcome: Outcome, moved: Bytes) {

@@ -63,6 +63,8 @@ pub struct Guest {
     pub protected: Bytes,
     /// What each step takes beyond what it was asked for.
     pub overshoot: Bytes,
+    /// What freeing the swap cache takes besides, when the next window closes.
+    pub overshoot_at_close: Bytes,
     /// What becomes of the next command.
     pub fault: Option<Fault>,
     /// Since the last report.
@@ -117,6 +119,7 @@ impl Guest {
             zram_keeps: 0.0,
             protected: Bytes::ZERO,
             overshoot: Bytes::ZERO,
+            overshoot_at_close: Bytes::ZERO,
             fault: None,
             faults: FaultStats::default(),
             refaulted: Bytes::ZERO,
@@ -394,7 +397,9 @@ impl Guest {
                 }
             }
             Command::Close => {
-                self.window = None;
+                let since = self.window.take().map_or(self.now, |window| window.opened);
+                let bytes = std::mem::take(&mut self.overshoot_at_close);
+                *written = self.take(bytes, 0..CHUNKS, since);
                 Outcome::Finished
             }
             Command::Split if evicts => {

@@ -265,6 +265,16 @@ fn what_a_step_takes_beyond_a_cgroups_protection_is_read_back_and_nothing_else()
 }
 
 #[test]
+fn what_freeing_the_swap_cache_takes_beyond_a_cgroups_protection_is_read_back_too() {
+    let mut guest = Guest::new(1000, 10);
+    (guest.protected, guest.overshoot_at_close) = (Bytes::mib(950), Bytes::mib(16));
+    let mut host = alone(guest);
+    host.run_until(5 * MINUTE, |host| host.guests[0].overshoot_at_close == Bytes::ZERO);
+    host.run(10);
+    assert_eq!(host.residents(), [950]);
+}
+
+#[test]
 fn huge_pages_are_split_only_when_short_and_only_as_many_as_needed() {
     let mut host = SimulatedHost::new(16384, [90, 20, 10].map(|hot| Guest::new(1000, hot)));
     host.guests.iter_mut().for_each(|guest| guest.huge = true);
