@@ -122,8 +122,13 @@ impl Lifecycle {
         let much = before.scale(if self.growing_since.is_some() { 1.0 / 64.0 } else { 1.0 / 8.0 })
             + Bytes::mib(16);
         let much = much.scale(time.div_duration_f64(window));
-        self.usage.held - before > much
-            && now < *self.growing_since.get_or_insert(now) + MIN_BOOT_TIME.max(window * 2)
+        let is_booting = self.usage.held - before > much
+            && now < *self.growing_since.get_or_insert(now) + MIN_BOOT_TIME.max(window * 2);
+        // A boot can pause, and what sizes itself by `MemTotal` during a pulse stays too small.
+        if is_booting {
+            self.drops.hold_until(now + window);
+        }
+        is_booting
     }
 
     fn settle(&mut self, now: Duration, since: Duration, held: Bytes) -> Next {

@@ -19,6 +19,10 @@ impl Drops {
     pub fn still_dropped(&self, filled: Bytes) -> Bytes {
         self.outstanding.0 - (filled - self.outstanding.1)
     }
+
+    pub(super) fn hold_until(&mut self, time: Duration) {
+        self.not_before = self.not_before.max(time);
+    }
 }
 
 impl Lifecycle {
@@ -82,12 +86,9 @@ impl Lifecycle {
                     window.opened += now - window.pulsed_at.unwrap_or(now);
                 }
                 let (drops, window) = (&mut self.drops, self.settings.limits.cold_after);
-                drops.not_before = match end {
-                    PulseEnd::Harm | PulseEnd::NoAnswer | PulseEnd::Resized => {
-                        now + window * MAX_WINDOWS
-                    }
-                    _ => now,
-                };
+                if matches!(end, PulseEnd::Harm | PulseEnd::NoAnswer | PulseEnd::Resized) {
+                    drops.hold_until(now + window * MAX_WINDOWS);
+                }
                 if bytes > Bytes::ZERO {
                     drops.outstanding = (drops.still_dropped(filled + bytes) + bytes, filled);
                     (drops.pulses, drops.total) = (drops.pulses + 1, drops.total + bytes);

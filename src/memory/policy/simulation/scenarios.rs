@@ -95,6 +95,28 @@ fn a_guest_that_boots_is_not_measured_until_it_has() {
 }
 
 #[test]
+fn on_a_short_host_a_pulse_waits_for_a_whole_window_after_a_boot_but_swap_does_not() {
+    let (mut booting, mut running) = (Guest::unfilled(1024), Guest::new(1024, 10));
+    for guest in [&mut booting, &mut running] {
+        guest.configure(|it| it.balloon = true);
+    }
+    let mut host = SimulatedHost::new(1024, [booting, running]);
+    for chunk in (0..CHUNKS).step_by(4) {
+        host.guests[0].touch(chunk..chunk + 4);
+        host.round();
+    }
+    let booted = host.now;
+    let last_pulse = |host: &SimulatedHost, guest: usize| {
+        host.guests[guest].lifecycle.drops().last.as_ref().map(|(at, ..)| *at - booted)
+    };
+    host.run_until(MINUTE, |host| host.residents()[0] < 900);
+    host.run_until(MINUTE, |host| last_pulse(host, 1).is_some());
+    host.run_until(20 * MINUTE, |host| last_pulse(host, 0).is_some());
+    let after_boot = last_pulse(&host, 0).unwrap().as_secs();
+    assert!(after_boot >= 2 * MINUTE, "{after_boot} s");
+}
+
+#[test]
 fn a_working_set_that_grows_stops_reclaim_within_a_step_and_one_that_shrinks_is_followed() {
     let mut host = alone(Guest::new(4096, 5));
     host.run_until(3 * MINUTE, |host| has_given(host, 0.2));
