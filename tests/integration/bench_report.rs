@@ -86,7 +86,7 @@ fn text_is_laid_out_for_a_mailing_list_and_names_stay_text() {
 }
 
 #[test]
-fn one_plot_stands_alone_as_svg() {
+fn one_plot_is_a_whole_svg_file() {
     let dir = stored_result();
     let svg = report(&dir, &["--plot", "memory-over-time"]).succeeds().stdout;
     assert!(svg.starts_with("<svg xmlns=") && svg.matches("<polyline").count() == 12, "{svg}");

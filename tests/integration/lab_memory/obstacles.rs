@@ -42,7 +42,7 @@ fn missing_full_or_forbidden_swap_is_named() {
         neighbour.dir().display()
     ));
     vm.reclaim().exits(1, &["swap is full", "Add swap"]);
-    assert_eq!(vm.cgroup.read("memory.swap.current"), "0");
+    assert_eq!(vm.cgroup.swap(), 0);
 }
 
 #[test]

@@ -59,7 +59,7 @@ fn linux_in_qemu_is_found_by_name_and_keeps_its_data() {
     let reclaim = ["reclaim", "vm:real-linux", "--older-than", "3s", "--split-huge", "--json"];
     let freed = number(&only_row(overbook(reclaim)), "freed_bytes");
     assert!(freed > DATA && charge - cgroup.charge() > DATA);
-    assert!(cgroup.read("memory.swap.current").parse::<u64>().unwrap() > DATA);
+    assert!(cgroup.swap() > DATA);
 
     // One pass can leave the youngest of the cold memory, and that is the data.
     for _ in 0..2 {

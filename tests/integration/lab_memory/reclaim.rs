@@ -25,7 +25,7 @@ fn reclaim_the_cold(vm: &Vm) -> (Value, u64) {
     let fall = charge.saturating_sub(vm.cgroup.charge());
     vm.let_it_run();
     // Page cache can go too, and must not make up for guest RAM that stayed.
-    let swapped: u64 = vm.cgroup.read("memory.swap.current").parse().unwrap();
+    let swapped = vm.cgroup.swap();
     let of_cold = fall.min(swapped) as f64 / vm.cold_bytes() as f64;
     let came_back = (vm.cgroup.refaults() - refaults) * PAGE;
     let of_hot = came_back as f64 / number(&vm.guest.ready, "hot_bytes") as f64;
@@ -123,7 +123,7 @@ fn what_a_slow_disk_was_still_writing_is_freed_too() {
     let (row, fall) = reclaim_the_cold(&vm);
     assert_honest(&row, fall);
     // The VMM's own cold pages are 1 MiB. Hot ones would come back from the swap cache uncounted.
-    let written: u64 = vm.cgroup.read("memory.swap.current").parse().unwrap();
+    let written = vm.cgroup.swap();
     assert!(written < vm.cold_bytes() + 2 * MIB, "{written}");
     // The fall in its charge may be page cache.
     let waiting = vm.cgroup.stat("swapcached");
@@ -179,7 +179,7 @@ fn the_daemon_takes_cold_memory_and_leaves_an_all_hot_guest_alone() {
     Finished { status, stdout: String::new(), stderr: read(&log) }.exits(0, &["aging took"]);
 
     assert!((vm.cgroup.refaults() - refaults) * PAGE < 8 * MIB * 3 / 100);
-    assert_eq!(all_hot.cgroup.read("memory.swap.current"), "0");
+    assert_eq!(all_hot.cgroup.swap(), 0);
     vm.guest.assert_intact();
 }
 

@@ -49,7 +49,7 @@ fn bands_of_different_age_show_apart() {
     assert_hot_share(&only_row(vm.wss(&[])), 0.60);
     let drawn = overbook(["wss", &vm.target, "--window", "200ms"]).succeeds().stdout;
     assert!(drawn.contains("LAST USED") && drawn.contains(" ago"), "{drawn}");
-    assert_eq!(vm.cgroup.read("memory.swap.current"), "0");
+    assert_eq!(vm.cgroup.swap(), 0);
 }
 
 #[test]

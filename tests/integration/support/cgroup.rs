@@ -69,6 +69,11 @@ impl TestCgroup {
         self.read(if is_v1() { "memory.usage_in_bytes" } else { "memory.current" }).parse().unwrap()
     }
 
+    /// Only v2 has it.
+    pub fn swap(&self) -> u64 {
+        self.read("memory.swap.current").parse().unwrap()
+    }
+
     /// Has the kernel reclaim what it can. It reports falling short as an error.
     pub fn empty(&self) {
         let file = if is_v1() { "memory.force_empty" } else { "memory.reclaim" };
