@@ -116,7 +116,8 @@ fn what_is_surely_cold_goes_while_the_rest_keeps_coming_back() {
     require!(can_swap_guests(), NEEDS);
     let mut vm = TestVm::start("--memory 400M --hot 4M --layout contiguous --duty 0%");
     let (goal, target) = (vm.size() * 2 / 5, vm.target());
-    vm.guest.ask("touch 24% 25%");
+    // A few pages of a new guest have no accessed bit yet, and priming takes those.
+    vm.guest.ask("touch 0% 25%");
     // The budget is for a minute, so it is raised as much as the clock is sped up.
     let config = ConfigFile::new("cold-after = '2s'\nrefault-budget = '12%'");
     let mut daemon = Background::daemon(&format!("--config {}", config.path()), &[&target]);

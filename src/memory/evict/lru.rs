@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::prime::LruScan;
-use super::{Eviction, Evictor, Reclaimer, page_out};
+use super::{Eviction, Evictor, Reclaimer, SwapCache};
 use crate::linux::maps::Addresses;
 use crate::linux::memcg::Memcg;
 use crate::linux::process::Pid;
@@ -23,6 +23,7 @@ use crate::units::Bytes;
 pub struct Lru {
     target: Target,
     reclaimer: Reclaimer,
+    swap_cache: SwapCache,
     /// One that has begun and not ended.
     scan: Option<LruScan>,
     quiet: Vec<(Pid, Addresses)>,
@@ -32,19 +33,17 @@ pub struct Lru {
 
 impl Lru {
     pub fn new(target: &Target, memcg: Memcg) -> Self {
+        let swap_cache = SwapCache::new(target, Some(memcg.clone()));
         let (target, reclaimer) = (target.clone(), Reclaimer::new(memcg));
-        Self { target, reclaimer, scan: None, quiet: Vec::new(), quiet_blocks: None }
+        Self { target, reclaimer, swap_cache, scan: None, quiet: Vec::new(), quiet_blocks: None }
     }
 
-    /// The LRU cannot tell seldom used pages from cold ones, so these go by address. Once written,
-    /// they wait at the end of its list, where it drops them first.
+    /// The LRU cannot tell seldom used pages from cold ones, so these go by address.
     fn evict_quiet(&mut self, bytes: Bytes) -> Result<Eviction> {
-        // Some are always left waiting, so that the LRU never runs on past them.
-        if self.reclaimer.waiting()? > bytes.scale(2.0).max(Bytes::mib(1)) {
-            return self
-                .reclaimer
-                .drop_waiting(bytes.max(Bytes::kib(512)), Bytes::ZERO)
-                .map(|()| Eviction::Asked);
+        self.swap_cache.drop_written()?;
+        // They count as gone only once they are freed, so more would go than was asked for.
+        if self.reclaimer.being_written()? > bytes {
+            return Ok(Eviction::Asked);
         }
         let is_quiet = |Block { process, addresses, .. }: &Block| {
             self.quiet.iter().any(|(pid, stretch)| {
@@ -63,10 +62,11 @@ impl Lru {
         while out < bytes
             && let Some(block) = blocks.pop()
         {
-            page_out(&block, std::slice::from_ref(&block.addresses))?;
+            self.swap_cache.page_out(&block, std::slice::from_ref(&block.addresses))?;
             out += block.resident;
         }
-        Ok(if out == Bytes::ZERO { Eviction::Exhausted } else { Eviction::Asked })
+        let is_over = out == Bytes::ZERO && !self.swap_cache.awaits_writes();
+        Ok(if is_over { Eviction::Exhausted } else { Eviction::Asked })
     }
 }
 
@@ -80,7 +80,7 @@ impl Evictor for Lru {
 
     fn reset(&mut self) {
         self.scan = None;
-        self.reclaimer.reset();
+        self.swap_cache.reset();
     }
 
     fn prime(&mut self, most: Bytes) -> Result<bool> {

@@ -53,13 +53,13 @@ impl Reclaimer {
     }
 
     /// What has been paged out, and is still charged, as far as the LRU can get at it.
-    pub fn waiting(&self) -> Result<Bytes> {
+    fn waiting(&self) -> Result<Bytes> {
         Ok(self.memcg.fresh_stat()?.swap_cache() - self.out_of_reach)
     }
 
     /// Frees up to `bytes` of that. Once written, it waits at the end of the LRU's list. Some of it
     /// misses the end, so this stops when the LRU has run on into more than `most_mapped`.
-    pub fn drop_waiting(&mut self, bytes: Bytes, most_mapped: Bytes) -> Result<()> {
+    fn drop_waiting(&mut self, bytes: Bytes, most_mapped: Bytes) -> Result<()> {
         const PIECE: Bytes = Bytes::kib(512);
         let before = self.memcg.fresh_stat()?;
         for _ in 0..bytes.0 / PIECE.0 {

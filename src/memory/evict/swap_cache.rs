@@ -75,9 +75,19 @@ impl SwapCache {
     /// Waits for the last writes, and frees the rest.
     pub fn drop_all(&mut self) -> Result<()> {
         let dropped = self.drop_until(Some(Instant::now() + TIMEOUT));
+        self.reset();
+        dropped
+    }
+
+    /// Whether it has more to free by address.
+    pub fn awaits_writes(&self) -> bool {
+        !self.written.is_empty()
+    }
+
+    /// Leaves what waits to the kernel.
+    pub fn reset(&mut self) {
         self.written.clear();
         self.reclaimer.iter_mut().for_each(Reclaimer::reset);
-        dropped
     }
 
     fn drop_until(&mut self, deadline: Option<Instant>) -> Result<()> {
