@@ -222,25 +222,19 @@ impl Balance {
         ]
     }
 
-    /// What binds for a VM of this size. A setting does if that alone takes what the VM lacks.
-    pub fn constraint(&self, size: Bytes) -> Constraint {
-        let lacking = unsigned(signed(size) - self.left());
+    /// What binds for a VM of this size, where some of the room is `reserved`. That does, or a
+    /// setting, if it alone takes what the VM lacks.
+    pub fn constraint(&self, size: Bytes, reserved: Bytes) -> Constraint {
+        let lacking = unsigned(signed(size + reserved) - self.left());
         let largest = self.beyond_peaks().into_iter().max_by_key(|(_, bytes)| *bytes);
         match largest.filter(|(_, bytes)| *bytes >= lacking) {
+            _ if (size..size + reserved).contains(&self.room()) => Constraint::Reserved,
             _ if self.commit_room_bytes.map(signed) == Some(self.left()) => Constraint::CommitLimit,
             _ if self.left_with_swap() < self.left_in_memory() => Constraint::Swap,
             _ if lacking == Bytes::ZERO => Constraint::Memory,
             Some((constraint, _)) => constraint,
             None if self.keep_free_bytes >= lacking => Constraint::KeepFree,
             None => Constraint::Memory,
-        }
-    }
-
-    /// The same, where some of the room is `reserved`.
-    pub fn constraint_beside(&self, reserved: Bytes, size: Bytes) -> Constraint {
-        match size <= self.room() && size + reserved > self.room() {
-            true => Constraint::Reserved,
-            false => self.constraint(size + reserved),
         }
     }
 
@@ -297,7 +291,7 @@ mod tests {
     fn it_names_what_takes_the_memory_that_a_vm_lacks() {
         let binds = |basis, swap, size| {
             let vms = [vm(40, 40, basis), vm(40, 10, Basis::Peak)];
-            balance(&vms, swap, 0.0).constraint(Bytes::gib(size))
+            balance(&vms, swap, 0.0).constraint(Bytes::gib(size), Bytes::ZERO)
         };
         assert_eq!(binds(Basis::Floor, 500, 70), Constraint::Floors);
         assert_eq!(binds(Basis::KeepWarm, 500, 41), Constraint::KeepWarm);
@@ -306,13 +300,16 @@ mod tests {
         assert_eq!(binds(Basis::Floor, 500, 40), Constraint::Memory, "it fits");
         assert_eq!(binds(Basis::Floor, 500, 71), Constraint::Memory);
         assert_eq!(binds(Basis::Floor, 29, 40), Constraint::Swap);
-        assert_eq!(balance(&[], 0, 0.0).constraint(Bytes::gib(95)), Constraint::KeepFree);
+        assert_eq!(
+            balance(&[], 0, 0.0).constraint(Bytes::gib(95), Bytes::ZERO),
+            Constraint::KeepFree
+        );
     }
 
     #[test]
     fn a_reservation_is_named_only_if_it_alone_keeps_a_vm_out() {
         let balance = balance(&[vm(40, 40, Basis::NotWatched)], 500, 0.0);
-        let binds = |size| balance.constraint_beside(Bytes::gib(10), Bytes::gib(size));
+        let binds = |size| balance.constraint(Bytes::gib(size), Bytes::gib(10));
         let [fits, reserved, more] = [40, 41, 51].map(binds);
         assert_eq!(
             [fits, reserved, more],
@@ -328,7 +325,7 @@ mod tests {
         let vm = Demand::in_full(GuestRam { size, uncommitted, ..GuestRam::default() });
         let balance = Balance::of(supply, [vm].iter());
         assert_eq!(balance.room(), Bytes::gib(10));
-        assert_eq!(balance.constraint(Bytes::gib(11)), Constraint::CommitLimit);
+        assert_eq!(balance.constraint(Bytes::gib(11), Bytes::ZERO), Constraint::CommitLimit);
     }
 
     #[test]

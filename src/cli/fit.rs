@@ -132,7 +132,7 @@ fn answer(args: &Args) -> Result<(Answer, String)> {
         PoolRow {
             pool: pool.to_string(),
             room_bytes: balance.room() - reserved,
-            limited_by: balance.constraint_beside(reserved, args.size),
+            limited_by: balance.constraint(args.size, reserved),
             reserved_bytes: reserved,
             balance: *balance,
         }

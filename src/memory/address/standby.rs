@@ -105,23 +105,18 @@ impl Standby {
         if self.reclaimer.is_some() {
             return Ok(false);
         }
-        let before = own_reads().faults;
-        fault_in(process, [page])?;
-        let was_in_ram = own_reads().faults == before;
-        advise(process, &page_runs(&[page]), Advice::PageOut).map(|_| was_in_ram)
+        Ok(!TrialRead::of(process, page)?.was_major)
     }
 
     fn time_read(&mut self, process: &Process, page: u64) -> io::Result<()> {
-        let (before, began) = (own_reads(), *self.timed.insert(Instant::now()));
-        fault_in(process, [page])?;
-        let (took, after) = (began.elapsed(), own_reads());
+        self.timed = Some(Instant::now());
+        let read = TrialRead::of(process, page)?;
         // A page of zeros is not read from anywhere.
-        if if self.is_on_disk { after.blocks > before.blocks } else { after.faults > before.faults }
-        {
-            self.timings.push_back(took);
+        if if self.is_on_disk { read.was_from_disk } else { read.was_major } {
+            self.timings.push_back(read.took);
             self.timings.drain(..self.timings.len().saturating_sub(TIMINGS_KEPT));
         }
-        advise(process, &page_runs(&[page]), Advice::PageOut).map(drop)
+        Ok(())
     }
 
     /// True once no more goes. It would take what is `watched` too, so there must be much more.
@@ -138,6 +133,25 @@ impl Standby {
         let (is_done, overshoot) = reclaimer.free_standby()?;
         self.overshoot += overshoot;
         Ok(is_done)
+    }
+}
+
+/// What it took to map one page, which is then paged out again.
+struct TrialRead {
+    took: Duration,
+    was_major: bool,
+    was_from_disk: bool,
+}
+
+impl TrialRead {
+    fn of(process: &Process, page: u64) -> io::Result<Self> {
+        let (before, began) = (own_reads(), Instant::now());
+        fault_in(process, [page])?;
+        let (took, after) = (began.elapsed(), own_reads());
+        advise(process, &page_runs(&[page]), Advice::PageOut)?;
+        let (was_major, was_from_disk) =
+            (after.faults > before.faults, after.blocks > before.blocks);
+        Ok(Self { took, was_major, was_from_disk })
     }
 }
 

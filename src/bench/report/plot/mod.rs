@@ -76,6 +76,16 @@ fn tooltip(run: &Run, detail: &str) -> String {
     format!("<title>{}</title>", escape(&text))
 }
 
+/// One row of dots, each in the colour of its position, and their names.
+fn legend(canvas: &mut Canvas, left: f64, middle: f64, entries: &[(usize, &str)]) {
+    let spacing = ((RIGHT - left) / entries.len() as f64).min(168.0);
+    for (slot, (at, name)) in entries.iter().enumerate() {
+        let (left, colour) = (left + spacing * slot as f64, colour(*at));
+        canvas.add(format!("<circle cx=\"{left}\" cy=\"{middle}\" r=\"4\" fill=\"{colour}\"/>"));
+        canvas.text(left + 10.0, middle + 4.0, "start", &shortened(name));
+    }
+}
+
 fn shortened(name: &str) -> String {
     let name = defused(name);
     match name.char_indices().nth(18) {

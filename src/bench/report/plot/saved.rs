@@ -2,7 +2,7 @@
 
 use overbook_trace::Role;
 
-use super::{RIGHT, position, shortened, titled, tooltip};
+use super::{RIGHT, legend, position, titled, tooltip};
 use crate::bench::figures::{SAVED, WAITED, of_role};
 use crate::bench::record::{Results, Run};
 use crate::bench::report::number;
@@ -28,9 +28,9 @@ pub fn plot(results: &Results, case: &str) -> Option<String> {
     };
     let panels: Vec<_> = Role::ALL.into_iter().filter_map(panel).collect();
     let (_, of_first) = panels.first()?;
-    let legend = TOP + PANEL * panels.len() as f64 - 10.0;
+    let last_row = TOP + PANEL * panels.len() as f64 - 10.0;
     let title = titled(case, "memory saved (%), against time waited");
-    let mut canvas = Canvas::new(&title, legend + 16.0);
+    let mut canvas = Canvas::new(&title, last_row + 16.0);
     canvas.caption("Up and left is better. Dots are runs, each over the second half of its trace.");
 
     for (at, (role, points)) in panels.iter().enumerate() {
@@ -52,14 +52,8 @@ pub fn plot(results: &Results, case: &str) -> Option<String> {
             ));
         }
     }
-    let arms = results.experiment.arms.iter().enumerate();
-    let arms: Vec<_> =
-        arms.filter(|(_, arm)| of_first.iter().any(|it| it.0.arm == arm.name)).collect();
-    let spacing = ((RIGHT - LEFT) / arms.len() as f64).min(168.0);
-    for (slot, (at, arm)) in arms.into_iter().enumerate() {
-        let (left, colour) = (LEFT + spacing * slot as f64, colour(at));
-        canvas.add(format!("<circle cx=\"{left}\" cy=\"{legend}\" r=\"5\" fill=\"{colour}\"/>"));
-        canvas.text(left + 10.0, legend + 4.0, "start", &shortened(&arm.name));
-    }
+    let arms = results.experiment.arms.iter().map(|arm| arm.name.as_str()).enumerate();
+    let shown = arms.filter(|(_, arm)| of_first.iter().any(|it| it.0.arm == *arm));
+    legend(&mut canvas, LEFT, last_row, &Vec::from_iter(shown));
     Some(canvas.finish())
 }

@@ -1,6 +1,6 @@
 //! Cold memory freed against the refaults that this cost, so that arms can be compared at equal cost.
 
-use super::{RIGHT, shortened, titled, tooltip};
+use super::{RIGHT, legend, titled, tooltip};
 use crate::bench::figures::{COLD_FREED, REFAULTS};
 use crate::bench::record::{Results, Run};
 use crate::document::canvas::{Axis, Canvas, colour};
@@ -54,16 +54,15 @@ pub fn plot(results: &Results, case: &str) -> Option<String> {
         }
         methods[at].1.push(mean);
     }
-    let spacing = ((RIGHT - LEFT) / methods.len() as f64).min(168.0);
-    for (at, (name, mut means)) in methods.into_iter().enumerate() {
+    for (at, (_, means)) in methods.iter_mut().enumerate() {
         means.sort_by(|a, b| a.0.total_cmp(&b.0));
         let line: String = means.iter().map(|(x, y)| format!("{x:.1},{y:.1} ")).collect();
-        let (left, middle, colour) = (LEFT + spacing * at as f64, BOTTOM + 34.0, colour(at));
         canvas.add(format!(
-            "<polyline points=\"{line}\" fill=\"none\" stroke=\"{colour}\" stroke-width=\"1.5\"/>\
-             <circle cx=\"{left}\" cy=\"{middle}\" r=\"3.5\" fill=\"{colour}\"/>"
+            "<polyline points=\"{line}\" fill=\"none\" stroke=\"{}\" stroke-width=\"1.5\"/>",
+            colour(at)
         ));
-        canvas.text(left + 10.0, middle + 4.0, "start", &shortened(name));
     }
+    let names = Vec::from_iter(methods.iter().map(|it| it.0).enumerate());
+    legend(&mut canvas, LEFT, BOTTOM + 34.0, &names);
     Some(canvas.finish())
 }
