@@ -129,9 +129,10 @@ fn the_experiment_measures_each_role_with_and_without_the_daemon() {
         for figure in ["held_mib", "sixth_minute_mib"] {
             assert!((64.0..80.0).contains(&alone(figure)), "{role} {figure}: {}", alone(figure));
         }
-        // The second half lasts 12 s.
-        let waited = alone("waited_percent") / 100.0 * 12.0;
-        assert!(0.0 < alone("longest_wait_seconds") && alone("longest_wait_seconds") < waited);
+        // The second half is 360 s of the trace.
+        let (waited, longest) =
+            (alone("waited_percent") / 100.0 * 360.0, alone("longest_wait_seconds"));
+        assert!(longest < waited && waited < 360.0 * longest, "{longest} s of {waited}");
     }
     let [alone, managed] = ["kernel", "overbook"].map(|arm| value(arm, "idle_held_mib"));
     assert!(managed < alone - 8.0, "{managed} MiB against {alone}");

@@ -82,7 +82,7 @@ pub struct Replays {
 pub struct ReplayArrivals {
     pub every: Duration,
     pub window: Duration,
-    /// A guest fits while it waits for less than this share of any window.
+    /// A guest fits while it waits for less than this share of any window of its trace.
     pub most_waited: f64,
     /// And while no second of its trace takes longer than this.
     pub longest_wait: Duration,

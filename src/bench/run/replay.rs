@@ -44,13 +44,15 @@ pub fn run(context: &mut RunContext, replays: &Replays) -> Result<()> {
             mib.iter().sum::<f64>() / mib.len() as f64
         };
         let waits = at_end[at].waits.unwrap_or_default();
-        let seconds = at_end[at].elapsed_seconds - at_half[at].elapsed_seconds;
+        // Of the trace, so that the same waits are the same share on a faster clock.
+        let seconds =
+            waits.replayed_seconds - at_half[at].waits.unwrap_or_default().replayed_seconds;
         let held = mean_mib(half..Duration::MAX);
         // A run that ends before the sixth minute has no mean for it, and such a figure is dropped.
         for (figure, value) in [
             (figures::HELD, held),
             (figures::SAVED, 100.0 * (1.0 - held / spec.ram().as_mib())),
-            (figures::WAITED, 100.0 * waits.period_seconds / seconds),
+            (figures::WAITED, 100.0 * waits.period_seconds / seconds as f64),
             (figures::LONGEST_WAIT, waits.period_longest_seconds),
             (figures::MAJOR_FAULTS, faults[at].saturating_sub(faults_at_half[at]) as f64),
             (figures::LONGEST_WAIT_OF_RUN, waits.longest_seconds),

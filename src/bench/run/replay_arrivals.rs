@@ -25,7 +25,7 @@ pub fn run(context: &mut RunContext, replays: &Replays, rule: ReplayArrivals) ->
         let next = Instant::now() + rule.every;
         watch.guests.start_spec(context, spec, 0.0)?;
         watch.guests.wait_ready(context, at, Duration::MAX)?;
-        watch.recent.push(RecentWaits::new(rule.window));
+        watch.recent.push(watch.no_waits());
         breach = watch.until(context, next)?;
         if breach.is_some() {
             break;
@@ -64,6 +64,10 @@ struct Watch<'a> {
 }
 
 impl Watch<'_> {
+    fn no_waits(&self) -> RecentWaits {
+        RecentWaits::new(self.rule.window, self.replays.speed_up)
+    }
+
     /// Ends early if a guest waits too long, and says how.
     fn until(&mut self, context: &mut RunContext, end: Instant) -> Result<Option<String>> {
         loop {
@@ -78,6 +82,8 @@ impl Watch<'_> {
                 }
             }
             if Instant::now() >= end {
+                let percents = Vec::from_iter(self.recent.iter().map(|it| 100.0 * it.share()));
+                tracing::debug!("the guests have waited, in percent: {percents:.2?}");
                 return Ok(None);
             }
         }
@@ -88,7 +94,7 @@ impl Watch<'_> {
         self.guests.remove_latest();
         context.session.stop.sleep(self.rule.every)?;
         let staying = self.guests.waits(context)?;
-        self.recent = staying.iter().map(|_| RecentWaits::new(self.rule.window)).collect();
+        self.recent = staying.iter().map(|_| self.no_waits()).collect();
         Ok(())
     }
 }
@@ -96,12 +102,13 @@ impl Watch<'_> {
 /// One guest's waits in the last window.
 struct RecentWaits {
     window: Duration,
+    speed_up: u32,
     periods: VecDeque<(Instant, Waits)>,
 }
 
 impl RecentWaits {
-    fn new(window: Duration) -> Self {
-        Self { window, periods: VecDeque::new() }
+    fn new(window: Duration, speed_up: u32) -> Self {
+        Self { window, speed_up, periods: VecDeque::new() }
     }
 
     fn add(&mut self, now: Instant, waits: Waits) {
@@ -109,10 +116,11 @@ impl RecentWaits {
         self.periods.push_back((now, waits));
     }
 
-    /// Of the whole window even for a newcomer, whose first wait would else be most of its time.
+    /// Of the whole window, by the trace's clock. A newcomer's first wait would else be most of
+    /// its time.
     fn share(&self) -> f64 {
         let seconds: f64 = self.periods.iter().map(|(_, waits)| waits.period_seconds).sum();
-        seconds / self.window.as_secs_f64()
+        seconds / (self.window * self.speed_up).as_secs_f64()
     }
 
     fn longest(&self) -> f64 {
@@ -132,10 +140,10 @@ impl RecentWaits {
 mod tests {
     use super::*;
 
-    /// After waits of these lengths, one a minute.
+    /// After waits of these lengths, one a minute, on a clock 10 times as fast.
     fn breach(lengths: &[f64]) -> Option<String> {
-        let [every, window, longest_wait] = [60, 300, 2].map(Duration::from_secs);
-        let (mut recent, began) = (RecentWaits::new(window), Instant::now());
+        let [every, window, longest_wait] = [6, 30, 2].map(Duration::from_secs);
+        let (mut recent, began) = (RecentWaits::new(window, 10), Instant::now());
         for (minute, &length) in (0..).zip(lengths) {
             let waits = Waits {
                 period_seconds: length,

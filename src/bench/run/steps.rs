@@ -140,12 +140,13 @@ fn replaying(replays: &Replays) -> impl Iterator<Item = String> {
         ),
         Some(rule) => format!(
             "# One arrives every {}. They fit while each waits for under {} of any\n\
-             # {window}, and never for more than {} at once. Once one does not, the latest\n\
-             # leave one by one, until the rest have fitted for {window}.",
+             # {} of its trace, and never for more than {} at once. Once one does not, the\n\
+             # latest leave one by one, until the rest have fitted for {}.",
             show_duration(rule.every),
             Amount::Share(rule.most_waited),
+            show_duration(replays.duration),
             show_duration(rule.longest_wait),
-            window = show_duration(rule.window),
+            show_duration(rule.window),
         ),
     };
     let guests = replays.guests.iter().map(|(_, guest)| starting(guest));
