@@ -45,7 +45,7 @@ fn root() -> Result<&'static Path> {
 
 fn main() -> Result<()> {
     let (args, root) = (Args::parse(), root()?);
-    let mut records = Records::read(root)?;
+    let records = Records::read(root)?;
     if args.write_only {
         return page::write(root, &records);
     }
@@ -67,6 +67,8 @@ fn main() -> Result<()> {
         eprintln!("taking {}; about {minutes} min to go", measurement.name);
         match checkout.take(measurement) {
             Ok(record) => {
+                // The file can have changed in the hour that this took.
+                let mut records = Records::read(root)?;
                 records.measurements.insert(measurement.name.into(), record);
                 records.write(root)?;
                 page::write(root, &records)?;

@@ -37,9 +37,9 @@ pub const PLOT: &str = "overbook bench report traces.jsonl --plot saved-against-
 
 pub const ALL: [Measurement; 15] = [
     Measurement { name: "demo", minutes: 1, command: "overbook demo --yes", prints: Prints::Text },
-    report("traces", 61, "overbook bench run traces --set traces=$TRACES"),
-    report("fit", 45, "overbook bench run traces-fit --set traces=$TRACES"),
-    report("wake", 3, "overbook bench run wake --case 4k --case thp"),
+    report("traces", 61, "overbook bench run traces --set traces=$TRACES --set size=1000M"),
+    report("fit", 35, "overbook bench run traces-fit --set traces=$TRACES"),
+    report("wake", 6, "overbook bench run wake --case 4k --case thp"),
     lines("daemon-64", 7, "cargo bench --bench daemon -- 64"),
     report("fleet", 10, "overbook bench run fleet --arm kernel --arm overbook"),
     report("multichase", 3, "overbook bench run multichase"),
@@ -50,10 +50,14 @@ pub const ALL: [Measurement; 15] = [
     lines("soak", 20, "cargo bench --bench daemon -- soak"),
     report(
         PEERS,
-        122,
-        "overbook bench run traces --set traces=$TRACES --arm overbook --arm senpai \
-         --arm kernel-limited",
+        13,
+        "overbook bench run traces --set traces=$TRACES --set size=1000M --arm overbook \
+         --arm senpai --arm kernel-limited --set baseline_speed_up=10",
     ),
-    report("traces-generated", 21, "overbook bench run traces --set minutes=20 -o generated.jsonl"),
-    report("fit-generated", 45, "overbook bench run traces-fit -o generated-fit.jsonl"),
+    report(
+        "traces-generated",
+        31,
+        "overbook bench run traces --set size=256M --set minutes=30 -o generated.jsonl",
+    ),
+    report("fit-generated", 35, "overbook bench run traces-fit -o generated-fit.jsonl"),
 ];

@@ -33,19 +33,24 @@ fn run_in(dir: &Path, script: &str) -> Result<String> {
     stdout(Command::new("sh").current_dir(dir), script)
 }
 
+fn commit_of_product(root: &Path) -> Result<String> {
+    let changed = run_in(root, &format!("git status --porcelain -- {PRODUCT}"))?;
+    ensure!(changed.is_empty(), "no commit holds these changes:\n{changed}\nCommit them first.");
+    run_in(root, &format!("git log -1 --format=%h -- {PRODUCT}"))
+}
+
 impl Checkout {
     pub fn new(root: &Path, traces: Option<PathBuf>) -> Result<Self> {
-        let changed = run_in(root, &format!("git status --porcelain -- {PRODUCT}"))?;
-        ensure!(
-            changed.is_empty(),
-            "no commit holds these changes:\n{changed}\nCommit them first."
-        );
-        let commit = run_in(root, &format!("git log -1 --format=%h -- {PRODUCT}"))?;
+        let commit = commit_of_product(root)?;
         let traces = traces.map(fs::canonicalize).transpose().context("cannot find the traces")?;
         Ok(Self { root: root.into(), traces, commit })
     }
 
     pub fn take(&self, measurement: &Measurement) -> Result<Record> {
+        ensure!(
+            commit_of_product(&self.root)? == self.commit,
+            "the code has changed since this began\nRun it again."
+        );
         run_in(&self.root, "cargo build --quiet --release --locked")?;
         let printed = |options| self.run(&format!("{}{options}", measurement.command));
         let output = match measurement.prints {
