@@ -9,6 +9,9 @@ pub const ALL: [fn(&Records) -> Option<String>; 7] =
 
 const ROLES: [&str; 3] = ["idle", "web", "db"];
 
+/// Of the recorded size, which the targets for memory are of too.
+const SHRUNK: f64 = 1000.0 / 1024.0;
+
 pub fn table(head: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let line = |cells: String| format!("| {cells} |");
     let mut lines = vec![line(head.join(" | ")), line(vec!["---"; head.len()].join(" | "))];
@@ -37,6 +40,10 @@ fn by_role(output: &Output, arm: &str, figure: &str) -> Option<Vec<f64>> {
     ROLES.iter().map(|role| output.mean("", arm, &format!("{role}_{figure}"))).collect()
 }
 
+fn busy_percent(records: &Records, name: &str) -> Option<f64> {
+    Some(100.0 - records.output(name)?.mean("", "overbook", "idle_percent")?)
+}
+
 fn real_guests(records: &Records) -> Option<String> {
     let row = |name, label: &str, figure, digits: usize, most: &[f64]| {
         let values = by_role(records.output(name)?, "overbook", figure)?;
@@ -52,17 +59,26 @@ fn real_guests(records: &Records) -> Option<String> {
         });
         Some(row)
     };
-    let busy = 100.0 - records.output("traces")?.mean("", "overbook", "idle_percent")?;
+    let shrunk = |mib: &[f64]| Vec::from_iter(mib.iter().map(|it| (it * SHRUNK).floor()));
+    let busy = busy_percent(records, "traces")?;
     section(
         "## Real guests\n\n\
          An hour of three Debian guests of 1 GiB was recorded page by page, and is replayed in huge \
-         pages. [The figures](experiments.md#how-traces-counts) are of the second half of one run.",
+         pages. They are shrunk to 1,000 MiB, to stay within 3 GiB of swap, and so are the targets. \
+         [The figures](experiments.md#how-traces-counts) are of the second half of one run. The \
+         generated guests have 256 MiB, and run for half an hour.",
         &["", "idle", "web", "db", "at most"],
         [
-            row("traces", "MiB held", "held_mib", 0, &[150.0, 350.0, 450.0]),
+            row("traces", "MiB held", "held_mib", 0, &shrunk(&[150.0, 350.0, 450.0])),
             row("traces", "% of the time waited", "waited_percent", 3, &[0.02, 0.05, 0.15]),
             row("traces", "the longest wait, s", "longest_wait_seconds", 2, &[0.25; 3]),
-            row("traces", "MiB held in the sixth minute", "sixth_minute_mib", 0, &[200.0; 2]),
+            row(
+                "traces",
+                "MiB held in the sixth minute",
+                "sixth_minute_mib",
+                0,
+                &shrunk(&[200.0; 2]),
+            ),
             row("traces-generated", "generated guests: MiB held", "held_mib", 0, &[]),
             row("traces-generated", "generated guests: % waited", "waited_percent", 3, &[]),
         ],
@@ -88,7 +104,10 @@ fn saved_against_waited(records: &Records) -> Option<String> {
     let (ours, kernel, senpai) = (ours?, kernel?, senpai?);
     let under = |a: &[f64], b: &[f64], share: f64| a.iter().zip(b).all(|(a, b)| *a <= share * b);
     section(
-        &format!("## Saved against waited\n\n![Memory saved, against time waited]({PLOT_FILE})"),
+        &format!(
+            "## Saved against waited\n\nThe two baselines replay the same hour 10 times as fast.\n\n\
+             ![Memory saved, against time waited]({PLOT_FILE})"
+        ),
         &["MiB held, time waited", "idle", "web", "db"],
         [
             row("`overbook`", "overbook"),
@@ -254,7 +273,7 @@ pub fn gains(records: &Records) -> String {
     let held = || {
         let by_role = |figure| by_role(records.output("traces")?, "overbook", figure);
         Some(format!(
-            "- **Three real Debian guests of 1 GiB hold {:.0} MiB in all:** an idle one, a web \
+            "- **Three real Debian guests with 3,000 MiB hold {:.0} MiB:** an idle one, a web \
              server and a database. None waits for more than {:.2}% of the time.",
             by_role("held_mib")?.iter().sum::<f64>(),
             (100.0 * by_role("waited_percent")?.into_iter().fold(0.0, f64::max)).ceil() / 100.0,
