@@ -74,11 +74,12 @@ fn lock(root: &Root) -> Check {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::linux::lru_gen::SWITCH;
 
     #[test]
     #[cfg(target_arch = "x86_64")]
     fn mglru_is_turned_on_only_where_the_daemon_would_use_it() {
+        use crate::linux::lru_gen::SWITCH;
+
         let should = |file: &str, text: &str| {
             let dir = tempfile::tempdir().unwrap();
             let root = Root::at(dir.path());

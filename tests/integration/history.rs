@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::process::Signal;
 use serde_json::Value;
@@ -139,4 +140,24 @@ fn history_is_for_root_and_the_status_group_and_can_be_turned_off() {
     daemon.signal(Signal::HUP);
     daemon.wait_until("it closed again", |_| access() == Some((0o600, 4242)));
     daemon.stop();
+}
+
+#[test]
+fn memory_on_standby_is_resident_in_the_history() {
+    require!(can_swap_guests(), NEEDS);
+    let vm = TestVm::start("--memory 32M --hot 1M --duty 0%");
+    let target = vm.target();
+    let mut daemon = Background::daemon("--cold-after 1s --standby", &[&target]);
+    daemon.wait_for_row(&target, "all on standby", |row| bytes(row, "standby") > 28 * MIB);
+    let last_step = |daemon: &Background| {
+        let all = history(daemon, &["--step", "1s", &target]);
+        all["targets"][0]["steps"].as_array().and_then(|steps| steps.last().cloned())
+    };
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
+    daemon.wait_until("a later sample", |it| {
+        std::thread::sleep(std::time::Duration::from_millis(150));
+        last_step(it).is_some_and(|step| step["time"].as_u64() > Some(now))
+    });
+    let step = last_step(&daemon).unwrap();
+    assert!(bytes(&step, "resident") > 28 * MIB && bytes(&step, "saved") < 4 * MIB, "{step}");
 }

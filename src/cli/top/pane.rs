@@ -150,7 +150,7 @@ fn trends(
     };
     let (size, budget) = (it.memory.size_bytes.0, it.refault_budget_per_minute.unwrap_or(0));
     let now = [
-        ("resident", it.memory.resident_bytes.to_string(), &recent.resident, size),
+        ("resident", it.in_ram().to_string(), &recent.resident, size),
         ("hot", text::hot(it), &recent.hot, size),
         ("saved", it.saved_bytes.to_string(), &recent.saved, size),
         ("refaults/min", text::refaults(it), &recent.refaults, budget),

@@ -57,7 +57,7 @@ impl Recent {
         let mut before = std::mem::take(&mut self.targets);
         for it in &status.targets {
             let mut past = before.remove(&it.target).unwrap_or_default();
-            past.resident.push(it.memory.resident_bytes.0);
+            past.resident.push(it.in_ram().0);
             past.hot.push(it.measured.then_some(it.memory.hot_bytes.0));
             past.saved.push(it.saved_bytes.0);
             past.refaults.push(it.refaults_per_minute.map(|rate| rate as u64));

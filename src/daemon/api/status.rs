@@ -203,6 +203,11 @@ pub enum State {
 }
 
 impl TargetStatus {
+    /// For a view that has no figure for standby, where those pages would seem to be nowhere.
+    pub(crate) fn in_ram(&self) -> Bytes {
+        self.memory.resident_bytes + self.standby_bytes
+    }
+
     pub fn is(&self, target: &Target) -> bool {
         target
             .pid()

@@ -86,7 +86,7 @@ impl Snapshot {
         let sample = |it: &TargetStatus| Sample {
             target: it.target.clone(),
             size: it.memory.size_bytes,
-            resident: it.memory.resident_bytes,
+            resident: it.in_ram(),
             hot: is_known(it).then_some(it.memory.hot_bytes),
             saved: it.saved_bytes,
             refaults_per_minute: it.refaults_per_minute.map(|rate| rate.round() as u32),
