@@ -157,12 +157,16 @@ fn peers_include_the_kernel_in_as_much_memory_as_the_daemon_left() {
     require_kvm!();
     require!(is_root(), "experiments need root");
     let (results, dir) =
-        tiny("traces --set roles=db --set size=256M --arm kernel-limited --arm overbook");
-    let held = |arm| run_of(&results, arm)["values"]["db_held_mib"].as_f64().unwrap();
-    assert!(held("kernel-limited") <= held("overbook") && held("overbook") < 256.0, "{results}");
+        tiny("traces --set roles=idle,db --set size=256M --arm kernel-limited --arm overbook");
+    // The idle guest's limit is a fraction of what it fills.
+    for figure in ["idle_held_mib", "db_held_mib"] {
+        let held = |arm| run_of(&results, arm)["values"][figure].as_f64().unwrap();
+        let (kernel, ours) = (held("kernel-limited"), held("overbook"));
+        assert!(kernel <= ours && ours < 256.0, "{results}");
+    }
     let file = dir.path().join("r");
     let plot = ["bench", "report", file.to_str().unwrap(), "--plot", "saved-against-waited"];
-    assert_eq!(overbook(plot).succeeds().stdout.matches("class=\"run\"").count(), 2);
+    assert_eq!(overbook(plot).succeeds().stdout.matches("class=\"run\"").count(), 4);
 
     let (file, state) = (dir.path().join("alone"), dir.path().join("state"));
     let alone = "bench run traces --scale tiny --arm kernel-limited -o".split(' ');

@@ -110,10 +110,24 @@ impl<'a> RunContext<'a> {
             (Role::Twin, none) => none.insert(Host::new(self.session, self.trial)?),
         };
         let cgroup = host.whole.child(&role.name(host.guests.len() as u32 + 1))?;
-        self.limits.get(host.guests.len()).map_or(Ok(()), |limit| cgroup.limit(*limit))?;
         cgroup.enclose(command)?;
         host.guests.push(cgroup);
         Ok(())
+    }
+
+    /// Gives a guest its own limit, if it has one. Call it once the guest has filled its memory:
+    /// a fill outruns reclaim in a small cgroup, and ends in an OOM kill. So can a limit that is
+    /// set below the charge.
+    pub fn limit_guest(&mut self, at: usize) -> Result<()> {
+        let Some(&limit) = self.limits.get(at) else { return Ok(()) };
+        let memcg = self.host.guests[at].memcg().clone();
+        loop {
+            self.check()?;
+            match memcg.charge()? - limit {
+                Bytes::ZERO => return Ok(self.host.guests[at].limit(limit)?),
+                excess => memcg.reclaim(excess, Duration::from_millis(5))?,
+            }
+        }
     }
 
     /// A private directory that lasts as long as the run.

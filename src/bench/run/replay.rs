@@ -18,6 +18,7 @@ pub fn run(context: &mut RunContext, replays: &Replays) -> Result<()> {
     for (at, (_, spec)) in replays.guests.iter().enumerate() {
         guests.start_spec(context, spec, 0.0)?;
         guests.wait_ready(context, at, Duration::MAX)?;
+        context.limit_guest(at)?;
     }
     context.begin_measuring()?;
     guests.set_duty(context, 1.0)?;
