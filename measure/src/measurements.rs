@@ -59,5 +59,10 @@ pub const ALL: [Measurement; 15] = [
         31,
         "overbook bench run traces --set size=256M --set minutes=30 -o generated.jsonl",
     ),
-    report("fit-generated", 35, "overbook bench run traces-fit -o generated-fit.jsonl"),
+    report(
+        "fit-generated",
+        12,
+        "overbook bench run traces-fit --set speed_up=5 --set options='--cold-after 24s' \
+         -o generated-fit.jsonl",
+    ),
 ];

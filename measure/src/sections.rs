@@ -160,7 +160,7 @@ fn guests_that_fit(records: &Records) -> Option<String> {
         &["", "kernel alone", "Senpai's rule", "`overbook`", "target"],
         [
             replayed("fit", "recorded guests, shrunk to 128 MiB, in 512"),
-            replayed("fit-generated", "generated ones"),
+            replayed("fit-generated", "generated ones, on a clock 5 times as fast"),
             fleet(),
         ],
         &cause().unwrap_or_default(),

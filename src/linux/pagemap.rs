@@ -260,11 +260,14 @@ mod tests {
         let filled = || held(&own, &mappings).unwrap().into_iter().sum::<Bytes>();
         assert_eq!(filled(), Bytes::mib(4));
 
-        let covered_by_a_table = page_size().scale(page_size().0 as f64 / 8.0);
-        let sparse =
-            Memory::base_pages(covered_by_a_table.scale(Bytes::mib(5).pages().0 as f64)).unwrap();
-        touch(&sparse, covered_by_a_table);
-        assert!(!maps::has_few_page_tables(&own).unwrap());
+        // A table is a whole page on most machines, and a small part of one on POWER.
+        let (stride, mut sparse) = (page_size().scale(page_size().0 as f64 / 8.0), Vec::new());
+        while maps::has_few_page_tables(&own).unwrap() {
+            assert!(sparse.len() < 64, "4,096 page tables still count as few");
+            let more = Memory::base_pages(stride.scale(64.0)).unwrap();
+            touch(&more, stride);
+            sparse.push(more);
+        }
         assert_eq!(filled(), Bytes::mib(4));
     }
 
