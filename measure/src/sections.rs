@@ -40,8 +40,11 @@ fn by_role(output: &Output, arm: &str, figure: &str) -> Option<Vec<f64>> {
     ROLES.iter().map(|role| output.mean("", arm, &format!("{role}_{figure}"))).collect()
 }
 
+/// In the busiest arm.
 fn busy_percent(records: &Records, name: &str) -> Option<f64> {
-    Some(100.0 - records.output(name)?.mean("", "overbook", "idle_percent")?)
+    let idle = |arm| records.output(name)?.mean("", arm, "idle_percent");
+    let least = ["overbook", "kernel", "senpai"].into_iter().filter_map(idle).reduce(f64::min)?;
+    Some(100.0 - least)
 }
 
 fn real_guests(records: &Records) -> Option<String> {
@@ -84,8 +87,8 @@ fn real_guests(records: &Records) -> Option<String> {
         ],
         &format!(
             "A wait is all the time that a guest takes to touch its pages, any wait for a CPU \
-         included, and other work kept the CPUs {busy:.0}% busy. The database keeps reusing frames \
-         that only held old cache, which no policy foresees."
+         included, and other work kept the CPUs {busy:.0}% busy over the hour. The database keeps \
+         reusing frames that only held old cache, which no policy foresees."
         ),
     )
 }
@@ -103,6 +106,7 @@ fn saved_against_waited(records: &Records) -> Option<String> {
     let [ours, kernel, senpai] = ["overbook", "kernel-limited", "senpai"].map(figures);
     let (ours, kernel, senpai) = (ours?, kernel?, senpai?);
     let under = |a: &[f64], b: &[f64], share: f64| a.iter().zip(b).all(|(a, b)| *a <= share * b);
+    let times = |a: &[f64], b: &[f64]| a.iter().sum::<f64>() / b.iter().sum::<f64>();
     section(
         &format!(
             "## Saved against waited\n\nThe two baselines replay the same hour 10 times as fast.\n\n\
@@ -115,12 +119,17 @@ fn saved_against_waited(records: &Records) -> Option<String> {
             row("[Senpai's rule](experiments.md#senpais-rule)", "senpai"),
         ],
         &format!(
-            "{}. {}.",
-            verdict("Half the kernel's waiting", under(&ours.1, &kernel.1, 0.5)),
+            "{}. The three waited {:.2} times as long in all. The kernel is given each limit, which \
+             `overbook` has to find by taking pages and seeing which come back.\n\n\
+             {}. That rule takes little: it held {:.1} times the memory, for {:.2} times the waiting.",
+            verdict("Half the kernel's waiting, for each guest", under(&ours.1, &kernel.1, 0.5)),
+            times(&ours.1, &kernel.1),
             verdict(
                 "Ahead of Senpai's rule in both",
                 under(&ours.0, &senpai.0, 1.0) && under(&ours.1, &senpai.1, 1.0)
             ),
+            times(&senpai.0, &ours.0),
+            times(&senpai.1, &ours.1),
         ),
     )
 }
@@ -140,9 +149,11 @@ fn guests_that_fit(records: &Records) -> Option<String> {
     };
     let cause = || {
         let held = records.output("fit")?.mean("", "overbook", "memory_mib")?;
+        let busy = busy_percent(records, "fit")?;
         (held < 256.0).then(|| format!(
             "`overbook` ended with only {held:.0} of those 512 MiB in use. It takes cold memory \
-             while there is room too, and the first run of a job then waits for that."
+             while there is room too, and the first run of a job then waits for that. Other work \
+             kept the CPUs up to {busy:.0}% busy."
         ))
     };
     let fleet = || {
@@ -251,11 +262,12 @@ fn daemon(records: &Records) -> Option<String> {
         let heap = |minute: usize| lines.get(minute - 1)?["heap_mib"].as_f64();
         Some(format!(
             "While {} guests came and went, its heap and stacks took {:.1} MiB in the third minute, \
-             {:.1} in the tenth and {:.1} in the twentieth.",
+             {:.1} in the tenth and {:.1} in the twentieth. {}.",
             lines.last()?["guests"],
             heap(3)?,
             heap(10)?,
             heap(20)?,
+            verdict("Level to within 2% over the second half", heap(20)? <= 1.02 * heap(10)?),
         ))
     };
     section(
