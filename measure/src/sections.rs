@@ -208,6 +208,13 @@ fn nothing_cold(records: &Records) -> Option<String> {
         let remark = if is_resolved { "" } else { ": this machine does not resolve 5%" };
         Some(vec![label.into(), change + remark])
     };
+    let cause = || {
+        let refaults = |arm| records.output("memcached")?.mean("uniform", arm, "refaults");
+        let times = refaults("overbook")? / refaults("kernel")?;
+        Some(format!(
+            "Measuring costs faults: memcached read {times:.1} times as many pages back from swap."
+        ))
+    };
     section(
         "## Where nothing is cold\n\n\
          Guests use a little more memory than there is. `overbook` has `--overflow`, and a clock 60 \
@@ -218,7 +225,7 @@ fn nothing_cold(records: &Records) -> Option<String> {
             row("memcached", "`memcached`: speed, as a share of its twin's", "twin_speed_percent"),
             row("spark", "`spark`: wall time", "seconds"),
         ],
-        "",
+        &cause().unwrap_or_default(),
     )
 }
 
