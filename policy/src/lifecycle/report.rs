@@ -221,8 +221,10 @@ impl Lifecycle {
             // It could not use what it was granted, so it waits for the next round.
             Command::Scan(scan) if !has_moved && findings == *before => {
                 self.grant.to_scan = Bytes::ZERO;
-                self.known.is_stuck = scan.may_write
-                    >= (findings.to_sample + findings.to_probe).min(STEP).min(scan.room);
+                // A sample is written all at once, and in pages of 64 KiB it is more than a step.
+                let needed =
+                    (findings.to_sample + findings.to_probe).min(STEP).max(findings.to_sample);
+                self.known.is_stuck = scan.may_write >= needed.min(scan.room);
             }
             Command::Evict(_) if !has_moved && findings.by_lists => {
                 self.not_before.step = now + STALL_PAUSE
