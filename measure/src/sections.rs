@@ -269,7 +269,8 @@ fn daemon(records: &Records) -> Option<String> {
         let heap = |minute: usize| lines.get(minute - 1)?["heap_mib"].as_f64();
         Some(format!(
             "While {} guests came and went, its heap and stacks took {:.1} MiB in the third minute, \
-             {:.1} in the tenth and {:.1} in the twentieth. {}.",
+             {:.1} in the tenth and {:.1} in the twentieth. {}. What grows is glibc's cache for \
+             each thread, which has a bound.",
             lines.last()?["guests"],
             heap(3)?,
             heap(10)?,
