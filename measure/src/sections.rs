@@ -70,7 +70,7 @@ fn real_guests(records: &Records) -> Option<String> {
          pages. They are shrunk to 1,000 MiB, to stay within 3 GiB of swap, and so are the targets. \
          [The figures](experiments.md#how-traces-counts) are of the second half of one run. The \
          generated guests have 256 MiB, and run for half an hour.",
-        &["", "idle", "web", "db", "at most"],
+        &["", "idle", "web", "db", "target: at most"],
         [
             row("traces", "MiB held", "held_mib", 0, &shrunk(&[150.0, 350.0, 450.0])),
             row("traces", "% of the time waited", "waited_percent", 3, &[0.02, 0.05, 0.15]),
@@ -293,8 +293,8 @@ pub fn gains(records: &Records) -> String {
     let held = || {
         let by_role = |figure| by_role(records.output("traces")?, "overbook", figure);
         Some(format!(
-            "- **Three real Debian guests with 3,000 MiB hold {:.0} MiB:** an idle one, a web \
-             server and a database. None waits for more than {:.2}% of the time.",
+            "- **Three recorded Debian guests hold {:.0} of their 3,000 MiB:** an idle one, a web \
+             server and a database. Over half an hour, none waits for more than {:.2}% of the time.",
             by_role("held_mib")?.iter().sum::<f64>(),
             (100.0 * by_role("waited_percent")?.into_iter().fold(0.0, f64::max)).ceil() / 100.0,
         ))
@@ -307,14 +307,15 @@ pub fn gains(records: &Records) -> String {
     });
     let fit = against_kernel(records, "fit", "", "guests_fit").map(|(kernel, ours)| {
         format!(
-            "\nUnder a strict limit on waiting in any 5 minutes, {ours} of the real guests fit in the \
-             RAM of 4, and {kernel} with the kernel alone."
+            "\nUnder a strict limit on waiting in any 5 minutes, {}{ours} small recorded guests \
+             fit in the RAM of 4, against the kernel's {kernel}.",
+            if ours <= kernel { "**it does no better than the kernel alone:** " } else { "" }
         )
     });
     let wake = against_kernel(records, "wake", "4k", "first_pass_seconds").map(|(kernel, ours)| {
         format!(
-            "- **A guest of 1 GiB that sleeps in swap wakes in {ours:.1} s.** With the kernel alone \
-             it takes {kernel:.1}."
+            "- **A guest of 1 GiB that sleeps in swap has 60% of it back in {ours:.1} s.** With the \
+             kernel alone that takes {kernel:.1} s."
         )
     });
     let plot =
